@@ -1,0 +1,1 @@
+"""What is on storage. docs/format.md is the specification."""

@@ -1,0 +1,69 @@
+"""The names of folders, files and stored keys."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from dist_ckpt.storage.local import final_name
+
+MANIFEST = "manifest.json"
+GENERATIONS = "generations"
+PINS = "pins"
+MILESTONES = "milestones"
+
+_FOLDER = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,19})-([0-9]{1,19})")
+_OWN_FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}(\.json|-[0-9]{3,}\.safetensors)")
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointId:
+    """Ordered by age: the latest checkpoint is the greatest, whatever its step."""
+
+    generation: int
+    attempt: int
+    step: int
+
+    @property
+    def folder(self) -> str:
+        return f"step-{self.step:08d}-g{self.generation}-{self.attempt}"
+
+    @staticmethod
+    def parse(folder: str) -> CheckpointId | None:
+        match = _FOLDER.fullmatch(folder)
+        found = CheckpointId(int(match[2]), int(match[3]), int(match[1])) if match else None
+        return found if found and found.folder == folder else None
+
+
+def receipt_name(rank: int) -> str:
+    return f"rank-{rank:05d}.json"
+
+
+def shard_name(rank: int, number: int) -> str:
+    return f"rank-{rank:05d}-{number:03d}.safetensors"
+
+
+def generation_path(generation: int) -> str:
+    return f"{GENERATIONS}/{generation:06d}"
+
+
+def is_own_file(name: str) -> bool:
+    """Whether the library wrote this file in a checkpoint's folder."""
+    return _OWN_FILE.fullmatch(final_name(name)) is not None
+
+
+def join_key(parent: str, name: str) -> str:
+    """A key is a path; "/" within a name is escaped so that two paths never collide."""
+    if "/" in name or "%" in name:
+        name = name.replace("%", "%25").replace("/", "%2F")
+    return f"{parent}/{name}" if parent else name
+
+
+def split_key(key: str) -> tuple[str, str]:
+    parent, _, name = key.rpartition("/")
+    return parent, unquote(name)
+
+
+def is_under(key: str, parent: str) -> bool:
+    return key == parent or key.startswith(parent + "/")

@@ -1,0 +1,161 @@
+"""The storage interface."""
+
+from __future__ import annotations
+
+import copy
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
+from typing import TypeVar
+
+from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError
+from dist_ckpt.storage import threads
+
+R = TypeVar("R")
+
+
+class Store(ABC):
+    """A folder somewhere. Paths are relative to it, joined with "/", and never treated as patterns.
+
+    Every call ends within `deadline` seconds. Failures are `StorageError`, and `MissingFileError` only when
+    the store has said that the file is absent.
+    """
+
+    writers = 4
+    readers = 4
+
+    def __init__(self, prefix: str, root: str, deadline: float) -> None:
+        self._prefix = prefix
+        self.root = root
+        self.deadline = deadline
+
+    @property
+    def url(self) -> str:
+        return self._prefix + self.root
+
+    @property
+    def name(self) -> str:
+        return self.root.rpartition("/")[2]
+
+    def url_of(self, path: str) -> str:
+        return self._prefix + self._full(path)
+
+    def child(self, path: str) -> Store:
+        return self._changed(self._full(path), self.deadline)
+
+    def parent(self) -> Store:
+        return self._changed(posixpath.dirname(self.root) or self.root, self.deadline)
+
+    def with_deadline(self, seconds: float) -> Store:
+        return self._changed(self.root, min(seconds, self.deadline))
+
+    @abstractmethod
+    def names(self, path: str = "") -> list[str]:
+        """The files and folders directly in a folder; none if it is absent."""
+
+    @abstractmethod
+    def sizes(self, path: str = "") -> dict[str, int]:
+        """The files directly in a folder, with their sizes."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int) -> bytes:
+        """A whole file. One larger than `limit` is `CorruptCheckpointError`, and is not read."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        """Fill the buffers from `offset` as far as the file goes, and return the size of the whole file."""
+
+    @abstractmethod
+    def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
+        """Write a file of `size` bytes. It is durable once `sync` has returned for its folder."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove one file, if it exists."""
+
+    @abstractmethod
+    def _create(self, path: str, data: bytes) -> bool:
+        """Write a whole, durable file unless one exists; False if the store refused for that reason."""
+
+    def sync(self, path: str = "") -> None:  # noqa: B027
+        """Make a folder's list of names durable."""
+
+    def remove_folder(self, path: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty."""
+
+    def remove_link(self, path: str) -> bool:
+        """Remove `path` if it is a symbolic link, and say whether it was."""
+        return False
+
+    def put(self, path: str, data: bytes) -> None:
+        self.write(path, [memoryview(data)], len(data))
+        self.sync(path.rpartition("/")[0])
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Create-if-absent. True if the file now holds `data`, False if it holds something else.
+
+        A write whose reply was lost looks like a failure or a refusal, so both are settled by reading back.
+        After a `StorageError` the file may still appear.
+        """
+        failure = None
+        try:
+            if self._create(path, data):
+                return True
+        except StorageError as error:
+            failure = error
+        try:
+            ours = self.read(path, len(data)) == data
+        except CorruptCheckpointError:
+            return False
+        except StorageError as error:
+            raise StorageError(str(failure or error)) from error
+        if ours:
+            self.sync(path.rpartition("/")[0])
+        return ours
+
+    def honours_create(self, path: str, data: bytes) -> bool:
+        """Whether creating `path` again is refused. It already holds `data`, so the test harms nothing."""
+        return not self._create(path, data)
+
+    def _full(self, path: str) -> str:
+        return f"{self.root.rstrip('/')}/{path}" if path else self.root
+
+    def _changed(self, root: str, deadline: float) -> Store:
+        other = copy.copy(self)
+        other.root, other.deadline = root, deadline
+        return other
+
+    def _bounded(self, verb: str, path: str, call: Callable[[], R]) -> R:
+        """Run a blocking call under the deadline, with the library's errors."""
+        future = threads.start(call)
+        if not wait([future], self.deadline).done:
+            raise self._failed(verb, path, f"no answer in {self.deadline:g} s")
+        try:
+            return future.result()
+        except FileNotFoundError as error:
+            kind = MissingFileError if verb == "read" else StorageError
+            raise kind(f"Cannot {verb} {self.url_of(path)}: it or its folder does not exist.") from error
+        except (StorageError, CorruptCheckpointError):
+            raise
+        except Exception as error:
+            raise self._failed(verb, path, getattr(error, "strerror", None) or repr(error)) from error
+
+    def _failed(self, verb: str, path: str, cause: str) -> StorageError:
+        return StorageError(f"Cannot {verb} {self.url_of(path)}: {cause}.")
+
+    def _check_size(self, path: str, size: int, limit: int) -> None:
+        if size > limit:
+            raise CorruptCheckpointError(f"{self.url_of(path)} has {size} bytes, past the limit of {limit}.")
+
+
+def fill(buffers: Sequence[memoryview], data: bytes) -> list[memoryview]:
+    """Copy `data` to the front of the buffers and return what is left of them."""
+    source = memoryview(data)
+    for index, buffer in enumerate(buffers):
+        count = min(len(buffer), len(source))
+        buffer[:count] = source[:count]
+        source = source[count:]
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+    return []

@@ -1,0 +1,52 @@
+"""Page-aligned buffers, kept for reuse because the first touch of a page is expensive."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+def allocate(size: int) -> memoryview:
+    """Untouched memory, in huge pages where the kernel offers them."""
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[:size]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    if len(source) < 64 * KIB:
+        target[:] = source
+    else:  # NumPy lets go of the GIL
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+class BufferPool:
+    """Lends buffers of one size, at most `limit` at a time."""
+
+    def __init__(self, size: int, limit: int = 64) -> None:
+        self.size = size
+        self._free: list[memoryview] = []
+        self._slots = threading.Semaphore(limit)
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        with self._slots:
+            try:
+                buffer = self._free.pop()
+            except IndexError:
+                buffer = allocate(self.size)
+            yield buffer
+            # Not reached after an error: a call that timed out may still be using the buffer.
+            self._free.append(buffer)
