@@ -1,0 +1,1 @@
+"""A run's checkpoints: finding, committing, keeping, copying and verifying them."""

@@ -1,0 +1,108 @@
+"""Milestones on storage: results and files, committed by a record that is written last."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, UsageError
+from dist_ckpt.events import log
+from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, seal, unseal
+from dist_ckpt.format.manifest import Count, Provenance
+from dist_ckpt.format.names import MILESTONES, CheckpointId
+from dist_ckpt.format.tree import Tree
+from dist_ckpt.run.history import Line
+from dist_ckpt.storage import Store
+
+RECORD = "milestone.json"
+_NAME = re.compile(r"\w([\w .,+=()\[\]-]{0,98}[\w)\]])?")
+
+
+class Record(msgspec.Struct):
+    name: str
+    step: Count
+    after: str | None  # the folder of the last checkpoint before it
+    created: float
+    results: Tree
+    files: dict[str, tuple[Count, str]]  # size and checksum
+    user_provenance: dict[str, Any] | None
+    provenance: Provenance
+
+
+def check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name == RECORD:
+        raise UsageError(f"{what} must be a plain file name of at most 100 characters, with no folder, not {name!r}.")
+
+
+def find_milestone(stores: Sequence[Store], name: str, step: int, line: Line) -> tuple[Store, Record] | None:
+    """A sound milestone, unless the checkpoint that it followed has since been abandoned."""
+    pattern = re.compile(re.escape(f"{name}-step-{step:08d}-") + "[0-9a-f]{8}")
+    for store in stores:
+        for folder_name in sorted(filter(pattern.fullmatch, store.names(MILESTONES))):
+            folder = store.child(f"{MILESTONES}/{folder_name}")
+            record, _ = _read(folder)
+            after = CheckpointId.parse(record.after) if record and record.after else None
+            if record and (after is None or after in line):
+                return folder, record
+    return None
+
+
+def commit_milestone(
+    run: Store,
+    name: str,
+    step: int,
+    after: CheckpointId | None,
+    results: Tree,
+    files: Mapping[str, bytes],
+    user_provenance: dict[str, Any] | None,
+    provenance: Provenance,
+) -> tuple[Store, Record]:
+    listed = {file: (len(data), checksum(data)) for file, data in files.items()}
+    record = Record(
+        name, step, after.folder if after else None, time.time(), results, listed, user_provenance, provenance
+    )
+    folder = run.child(f"{MILESTONES}/{name}-step-{step:08d}-{secrets.token_hex(4)}")
+    _write(folder, {**files, RECORD: seal(record)})
+    return folder, record
+
+
+def copy_milestones(source: Store, target: Store, done: set[str]) -> None:
+    """Copy those that the target lacks. `done` remembers the names that need no second look."""
+    for name in set(source.names(MILESTONES)) - done:
+        path = f"{MILESTONES}/{name}"
+        if RECORD not in target.names(path):
+            record, files = _read(source.child(path))
+            if record is None:
+                continue
+            _write(target.child(path), files)
+        done.add(name)
+
+
+def _write(folder: Store, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        if name != RECORD:
+            folder.put(name, data)
+    folder.create(RECORD, files[RECORD])
+
+
+def _read(folder: Store) -> tuple[Record | None, dict[str, bytes]]:
+    try:
+        files = {RECORD: folder.read(RECORD, MAX_DOCUMENT_BYTES)}
+    except MissingFileError:
+        return None, {}
+    try:
+        record = unseal(files[RECORD], Record, folder.url_of(RECORD))
+        for name, (size, expected) in record.files.items():
+            check_name("A milestone's file", name)
+            files[name] = folder.read(name, size)
+            if checksum(files[name]) != expected:
+                raise CorruptCheckpointError(f"{folder.url_of(name)} does not match its checksum.")
+    except (CorruptCheckpointError, MissingFileError, UsageError) as error:
+        log.warning("A damaged milestone is ignored: %s", error)
+        return None, {}
+    return record, files
