@@ -1,0 +1,87 @@
+"""Atomic, checksummed, reshardable checkpoints for multi-GPU PyTorch jobs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dist_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    FencedError,
+    FormatVersionError,
+    PartialRestoreError,
+    Preempted,
+    RankLostError,
+    StateMismatchError,
+    StepMismatchError,
+    StorageError,
+    UnsupportedStateError,
+    UsageError,
+)
+from dist_ckpt.events import Event
+from dist_ckpt.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from dist_ckpt.checkpointer import Checkpointer
+    from dist_ckpt.data.loader import ElasticDataLoader
+    from dist_ckpt.engine.milestone import Milestone
+    from dist_ckpt.engine.restore import Restored
+    from dist_ckpt.integrations.dcp import StorageReader, StorageWriter
+    from dist_ckpt.run.retention import Best
+    from dist_ckpt.schedule.notices import CloudNotice
+    from dist_ckpt.state.per_rank import PerRank
+    from dist_ckpt.state.registry import register_type
+
+# Imported on first use, so that commands which need no torch start at once.
+_LAZY = {
+    "Best": "run.retention",
+    "Checkpointer": "checkpointer",
+    "CloudNotice": "schedule.notices",
+    "ElasticDataLoader": "data.loader",
+    "Milestone": "engine.milestone",
+    "PerRank": "state.per_rank",
+    "Restored": "engine.restore",
+    "StorageReader": "integrations.dcp",
+    "StorageWriter": "integrations.dcp",
+    "register_type": "state.registry",
+}
+
+__all__ = [
+    "Best",
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "Checkpointer",
+    "CloudNotice",
+    "CorruptCheckpointError",
+    "ElasticDataLoader",
+    "Event",
+    "FencedError",
+    "FormatVersionError",
+    "Milestone",
+    "PartialRestoreError",
+    "PerRank",
+    "Preempted",
+    "RankLostError",
+    "Restored",
+    "StateMismatchError",
+    "StepMismatchError",
+    "StorageError",
+    "StorageReader",
+    "StorageWriter",
+    "UnsupportedStateError",
+    "UsageError",
+    "__version__",
+    "register_type",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""A data loader whose position survives a change of world size."""

@@ -1,0 +1,88 @@
+"""Bringing one rank's tensors in, so that no live tensor changes before every rank's data is verified."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from dist_ckpt.engine.copying import copy_all, ranks_on_this_host, synchronize
+from dist_ckpt.engine.reader import Action, Read, read_tensors
+from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.format.dtypes import ITEM_SIZES
+from dist_ckpt.state.source import Request
+from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, tensor_over, torch_dtype
+from dist_ckpt.storage.memory import allocate, round_up
+
+
+class Transfer:
+    """Live tensors go through a host copy. With `two_passes` they are verified first and read in place later."""
+
+    def __init__(self, checkpoint: Checkpoint, requests: Sequence[Request], two_passes: bool | None) -> None:
+        self._checkpoint = checkpoint
+        self._new = [request for request in requests if not request.live]
+        self._live = [request for request in requests if request.live and request.held.local.numel()]
+        self._sizes = [request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live]
+        needed = sum(self._sizes) + sum(request.held.local.nbytes for request in self._new if request.held.local.is_cpu)
+        self._two_passes = needed > _spare_host_bytes() / 2 if two_passes is None else two_passes
+        self._copies: list[torch.Tensor] = []
+        self.bytes_read = 0
+
+    def fetch(self, audited: Sequence[int]) -> None:
+        reads = [Read(request.stored, request.held) for request in self._new]
+        if self._two_passes:
+            reads += [Read(request.stored, request.held, Action.VERIFY) for request in self._live]
+        else:
+            memory = allocate(sum(round_up(size, 64) for size in self._sizes))
+            for (stored, held, _), size in zip(self._live, self._sizes, strict=True):
+                self._copies.append(tensor_over(memory[:size], torch_dtype(stored.dtype), held.local.shape))
+                reads.append(Read(stored, held._replace(local=self._copies[-1])))
+                memory = memory[round_up(size, 64) :]
+        synchronize([request.held.local for request in self._new])
+        self.bytes_read += read_tensors(self._checkpoint, reads, audited)
+
+    def overwrite_live(self) -> None:
+        targets = [request.held.local for request in self._live]
+        synchronize(targets)
+        if self._two_passes:
+            self.bytes_read += read_tensors(self._checkpoint, [Read(one.stored, one.held) for one in self._live])
+        else:
+            flat = []
+            for target, copy in zip(targets, self._copies, strict=True):
+                if is_flat(target) and target.dtype == copy.dtype:
+                    flat.append((memory_of(target), memory_of(copy)))
+                else:
+                    with torch.inference_mode(target.is_inference()):
+                        copy_into(target, copy)
+            copy_all(flat)
+            self._copies = []
+        # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
+        torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
+        synchronize([request.held.local for request in (*self._live, *self._new)])
+
+
+def _spare_host_bytes() -> float:
+    """This rank's part of the memory that the host, and the container if there is one, can still give."""
+    spare = float("inf")
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        spare = _table("/proc/meminfo")["MemAvailable:"] * 1024
+    for folder in _cgroup_folders():
+        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                cache = _table(folder / "memory.stat")["inactive_file"]
+                spare = min(spare, int((folder / limit).read_text()) - int((folder / used).read_text()) + cache)
+    return spare / ranks_on_this_host()
+
+
+def _cgroup_folders() -> list[Path]:
+    roots = [Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/memory")]
+    with contextlib.suppress(OSError):
+        own = {Path(line.split(":", 2)[2].lstrip("/")) for line in Path("/proc/self/cgroup").read_text().splitlines()}
+        return list({root / folder for root in roots for path in own for folder in (path, *path.parents)})
+    return roots
+
+
+def _table(path: str | Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, Path(path).read_text().splitlines())}

@@ -1,0 +1,1 @@
+"""When to save: intervals, signals and cloud notices."""

@@ -1,0 +1,116 @@
+"""Watching a cloud's metadata service for a preemption notice. Off unless asked for."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dist_ckpt.errors import UsageError, require_seconds
+from dist_ckpt.events import log
+
+_REQUEST_SECONDS = 2.0
+_LINK_LOCAL = "http://169.254.169.254"
+_AZURE_ENDINGS = {"Preempt", "Terminate", "Reboot", "Redeploy"}  # a Freeze loses nothing
+
+
+@dataclass(frozen=True)
+class CloudNotice:
+    """Which cloud to ask ("aws", "gcp" or "azure"), how often, and at which address if not the usual one."""
+
+    cloud: str
+    endpoint: str | None = field(default=None, kw_only=True)
+    every_seconds: float = field(default=2.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.cloud not in _CLOUDS:
+            raise UsageError(f'The cloud must be "aws", "gcp" or "azure", not {self.cloud!r}.')
+        if self.endpoint is not None and not str(self.endpoint).startswith(("http://", "https://")):
+            raise UsageError(f"The endpoint must be a URL such as http://127.0.0.1:8080, not {self.endpoint!r}.")
+        require_seconds("every_seconds", self.every_seconds)
+
+
+def _fetch(url: str, headers: dict[str, str], method: str = "GET") -> str:
+    direct = urllib.request.OpenerDirector()  # no proxy and no redirect: the service is on this machine's own link
+    for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
+        direct.add_handler(handler)
+    with direct.open(urllib.request.Request(url, headers=headers, method=method), timeout=_REQUEST_SECONDS) as reply:
+        if reply.status != 200:
+            raise urllib.error.HTTPError(url, reply.status, reply.reason, reply.headers, None)
+        return str(reply.read(1 << 20).decode().strip())
+
+
+def _aws(endpoint: str) -> set[str]:
+    token = _fetch(f"{endpoint}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
+    try:
+        text = _fetch(f"{endpoint}/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token})
+    except urllib.error.HTTPError as error:
+        if error.code == 404:
+            return set()
+        raise
+    action = json.loads(text)
+    return {f"{action['action']} at {action['time']}"}
+
+
+def _gcp(endpoint: str) -> set[str]:
+    text = _fetch(f"{endpoint}/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+    return {"preempted"} if text.upper() == "TRUE" else set()
+
+
+def _azure(endpoint: str) -> set[str]:
+    headers = {"Metadata": "true"}
+    events = json.loads(_fetch(f"{endpoint}/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
+    endings = [event for event in events if event["EventType"] in _AZURE_ENDINGS]
+    if not endings:
+        return set()
+    # The events of other machines in the same set arrive too.
+    name = _fetch(f"{endpoint}/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers).lower()
+    mine = [event for event in endings if name in (resource.lower() for resource in event["Resources"])]
+    return {f"{event['EventType']} {event.get('EventId', '')}".strip() for event in mine}
+
+
+_CLOUDS: dict[str, tuple[Callable[[str], set[str]], str]] = {
+    "aws": (_aws, _LINK_LOCAL),
+    "gcp": (_gcp, "http://metadata.google.internal"),
+    "azure": (_azure, _LINK_LOCAL),
+}
+
+
+class NoticeWatch:
+    """A notice that is already up when the job starts is ignored: obeying it would restart the job in a loop."""
+
+    def __init__(self, notice: CloudNotice) -> None:
+        self.received = False
+        self._notice = notice
+        self._stopped = threading.Event()
+        self._has_warned = False
+        self._old = self._poll() or set()
+        if self._old:
+            log.warning(
+                "This machine already shows a preemption notice (%s). Training goes on until it ends.", min(self._old)
+            )
+        threading.Thread(target=self._watch, name="dist_ckpt-notice", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        while not self.received and not self._stopped.wait(self._notice.every_seconds):
+            shown = self._poll()
+            if shown is not None:
+                self.received = bool(shown - self._old)
+                self._old &= shown
+
+    def _poll(self) -> set[str] | None:
+        ask, usual = _CLOUDS[self._notice.cloud]
+        try:
+            return ask((self._notice.endpoint or usual).rstrip("/"))
+        except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError, AttributeError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("Cannot read %s's preemption notice, and will keep trying: %r", self._notice.cloud, error)
+            return None

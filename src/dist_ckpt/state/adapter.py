@@ -1,0 +1,80 @@
+"""The interface between one named object of the state and a checkpoint."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.format.tree import MAX_VALUE_DEPTH
+from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.encode import child_key
+from dist_ckpt.state.source import Pending, Source
+
+Apply = Callable[[], None]
+
+
+class Adapter(ABC):
+    kind: ClassVar[str]
+    order: ClassVar[int]  # modules go first, since other objects refer to their tensors
+
+    def __init__(self, key: str, obj: Any) -> None:
+        self.key, self.obj = key, obj
+
+    def entry(self) -> ObjectEntry:
+        return ObjectEntry(self.kind)
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors that this object restores in place, by which an optimizer can name its parameters."""
+        return iter(())
+
+    @abstractmethod
+    def capture(self, out: Capture) -> None: ...
+
+    @abstractmethod
+    def prepare(self, source: Source) -> Apply:
+        """Check the checkpoint against the object and ask for data. Only the returned function may change it."""
+
+    def read_plain(self, source: Source) -> Pending:
+        """The saved state as a user's resize rule sees it."""
+        return source.value(self.key)
+
+    def load_plain(self, value: Any) -> None:
+        """Take what a resize rule returned."""
+        raise NotImplementedError
+
+
+def children(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """The items of a plain container that could hold more, with the keys that the encoder gives them."""
+    scalars = (int, float, str, bool)
+    if isinstance(value, dict):
+        return ((child_key(key, name), child) for name, child in value.items() if type(child) not in scalars)
+    if isinstance(value, list | tuple | deque):
+        return ((f"{key}/{index}", child) for index, child in enumerate(value) if type(child) not in scalars)
+    return iter(())
+
+
+def leaves(value: Any, key: str, path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """What lies inside nested plain containers. Cycles and great depth are left for the encoder to refuse."""
+    if not isinstance(value, dict | list | tuple | deque) or (path and is_stateful(value)):
+        yield key, value
+    elif id(value) not in path and len(path) <= MAX_VALUE_DEPTH:
+        for inner_key, child in children(value, key):
+            yield from leaves(child, inner_key, (*path, id(value)))
+
+
+def dense_tensors(value: Any, key: str) -> dict[str, torch.Tensor]:
+    return {
+        name: leaf
+        for name, leaf in leaves(value, key)
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    }
+
+
+def is_stateful(value: Any) -> bool:
+    has_methods = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    return has_methods and not isinstance(value, type)

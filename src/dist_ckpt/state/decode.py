@@ -1,0 +1,147 @@
+"""The tagged tree back to Python values. Nothing in a tree can name code to run."""
+
+from __future__ import annotations
+
+import base64
+import datetime
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
+from dist_ckpt.format.tree import TAG, Tree, decode_float
+from dist_ckpt.state import registry
+from dist_ckpt.state.encode import FACTORIES, MAPPINGS, NAMESPACES, SEQUENCES, SPARSE_PARTS, TEXTUAL
+from dist_ckpt.state.tensors import accelerator, memory_of, torch_dtype
+
+
+def decode(
+    tree: Tree,
+    key: str,
+    tensor: Callable[[Tree], torch.Tensor],
+    objects: Mapping[str, object] | None = None,
+    *,
+    keep_unknown: bool = False,
+) -> Any:
+    """With `keep_unknown`, an unregistered type is returned as the plain values it was stored as."""
+    try:
+        return _Decoder(key, tensor, objects or {}, keep_unknown).decode(tree)
+    except (CheckpointError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CorruptCheckpointError(f"The stored value {key!r} is malformed: {error!r}.") from error
+
+
+class _Decoder:
+    def __init__(
+        self, key: str, tensor: Callable[[Tree], torch.Tensor], objects: Mapping[str, object], keep_unknown: bool
+    ) -> None:
+        self._key, self._tensor, self._objects, self._keep_unknown = key, tensor, objects, keep_unknown
+
+    def decode(self, node: Tree) -> Any:
+        if isinstance(node, list):
+            return [self.decode(child) for child in node]
+        if not isinstance(node, dict):
+            return node
+        if TAG not in node:
+            return {name: self.decode(child) for name, child in node.items()}
+        tag = node[TAG]
+        if tag in SEQUENCES:
+            return SEQUENCES[tag](self.decode(node["items"]))
+        if tag in MAPPINGS:
+            return self._mapping(tag, node)
+        if tag in NAMESPACES:
+            return NAMESPACES[tag](**self.decode(node["value"]))
+        if tag in TEXTUAL:
+            if tag == "fraction" and not re.fullmatch(r"-?\d+(/\d+)?", node["text"]):  # "1e999999999" takes hours
+                raise ValueError("not a fraction")
+            return TEXTUAL[tag][2](self.decode(node["text"]))
+        return self._leaf(tag, node)
+
+    def _leaf(self, tag: str, node: Tree) -> Any:
+        match tag:
+            case "tensor":
+                return self._tensor(node)
+            case "float":
+                return decode_float(node)
+            case "int":
+                return int(node["hex"], 16)
+            case "str":
+                return self._blob(node["data"]).decode(errors="surrogatepass")
+            case "bytes":
+                return bytes(self._blob(node["data"]))
+            case "bytearray":
+                return self._blob(node["data"])
+            case "complex":
+                return complex(*self.decode(node["items"]))
+            case "range":
+                return range(*self.decode(node["items"]))
+            case "timedelta":
+                return datetime.timedelta(*node["items"])
+            case "deque":
+                return deque(self.decode(node["items"]), node["maxlen"])
+            case "dtype":
+                return torch_dtype(node["name"])
+            case "device":
+                saved = torch.device(node["type"], node["index"])
+                return accelerator() if saved.index is not None and saved.type == accelerator().type != "cpu" else saved
+            case "sparse":
+                return self._sparse(node)
+            case "numpy" | "numpy_dtype":
+                return self._numpy(node)
+            case "user":
+                return self._user(node["type"], self.decode(node["value"]))
+            case "object":
+                if node["name"] not in self._objects and not self._keep_unknown:
+                    raise StateMismatchError(f"The checkpoint has the object {node['name']!r}; the state lacks it.")
+                return self._objects.get(node["name"])
+        raise ValueError(f"unknown tag {tag!r}")
+
+    def _mapping(self, tag: str, node: Tree) -> Any:
+        items = {self.decode(name): self.decode(child) for name, child in node["items"]}
+        if tag == "defaultdict":
+            return defaultdict(FACTORIES[node["factory"]] if "factory" in node else None, items)
+        mapping = Counter(items) if tag == "counter" else MAPPINGS[tag](items)
+        if "metadata" in node:
+            mapping._metadata = self.decode(node["metadata"])  # type: ignore[union-attr]
+        return mapping
+
+    def _blob(self, data: Tree) -> bytearray:
+        if isinstance(data, str):
+            return bytearray(base64.b64decode(data, validate=True))
+        return bytearray(memory_of(self._tensor(data).cpu().contiguous()))
+
+    def _sparse(self, node: Tree) -> torch.Tensor:
+        if len(node["parts"]) != len(SPARSE_PARTS[node["layout"]]):
+            raise ValueError("a sparse tensor lacks a part")
+        parts: list[Any] = [self._tensor(part) for part in node["parts"]]
+        common = {"size": node["shape"], "check_invariants": True, "requires_grad": node["requires_grad"]}
+        if node["layout"] == "sparse_coo":
+            return torch.sparse_coo_tensor(*parts, is_coalesced=node["coalesced"], **common)
+        return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, node["layout"]), **common)
+
+    def _numpy(self, node: Tree) -> Any:
+        dtype = np.lib.format.descr_to_dtype(self.decode(node["dtype"]))
+        if dtype.hasobject:
+            raise ValueError("a NumPy dtype with objects")
+        if node[TAG] == "numpy_dtype":
+            return dtype
+        array = np.frombuffer(self._blob(node["data"]), dtype)
+        return array.reshape(())[()] if node["shape"] is None else array.reshape(node["shape"])
+
+    def _user(self, name: str, value: Any) -> Any:
+        codec = registry.BY_NAME.get(name)
+        if codec is None:
+            if self._keep_unknown:
+                return value
+            raise StateMismatchError(
+                f"{self._key} holds a {name}. Declare that type with dist_ckpt.register_type before restoring."
+            )
+        try:
+            return codec.decode(value)
+        except Exception as error:
+            raise StateMismatchError(f"{self._key} holds a {name} that could not be rebuilt: {error!r}.") from error

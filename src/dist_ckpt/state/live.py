@@ -1,0 +1,193 @@
+"""The user's whole state: finds each object's adapter, and captures or checks them together."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError, some
+from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.format.names import is_under, join_key, split_key
+from dist_ckpt.state import registry, rng
+from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
+from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.module import ModuleAdapter
+from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName
+from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
+from dist_ckpt.state.plain import PlainAdapter, is_plain
+from dist_ckpt.state.source import Source
+from dist_ckpt.state.stateful import (
+    DataAdapter,
+    DataPosition,
+    SchedulerAdapter,
+    StatefulAdapter,
+    TorchdataLoaderAdapter,
+)
+
+
+class LiveState:
+    """Made afresh for each save and restore, as the state may have changed shape since the last."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
+            raise UsageError('The state must be a dict from names to objects, such as {"model": model}.')
+        found = [adapter for name, obj in state.items() for adapter in _adapters(join_key("", name), obj)]
+        self.adapters = sorted(found, key=lambda adapter: (_inner(adapter).order, adapter.key))
+
+    def capture(self) -> Capture:
+        out = Capture()
+        with rng.keep_global_rng():  # a state_dict() may draw from it
+            for key, stream in rng.global_streams().items():
+                rng.StreamAdapter(key, stream).capture(out)
+            self._name_parameters()
+            for adapter in self.adapters:
+                out.objects[adapter.key] = adapter.entry()
+                try:
+                    adapter.capture(out)
+                except CheckpointError:
+                    raise
+                except Exception as error:
+                    raise CheckpointError(f"Getting the state of {adapter.key} raised {error!r}.") from error
+        return out
+
+    def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:
+        """How this rank's random streams look now, and which data it shares with other ranks."""
+        places = [one.obj._data_parallel_place() for one in self.adapters if isinstance(one.obj, DataPosition)]
+        data = next((rank for rank, size in places if size < world_size), None)
+        streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.Stream)}
+        return {key: (rng.token_of(stream), data) for key, stream in {**streams, **rng.global_streams()}.items()}
+
+    def prepare(self, source: Source, only: Collection[str] | None, with_rng: bool) -> list[tuple[str, Apply]]:
+        """Check every chosen object. Returns what changes them, in order: the global RNG comes last."""
+        saved_objects, findings = source.checkpoint.contents.objects, source.findings
+        steps = []
+        self._name_parameters()
+        for adapter in self.adapters:
+            if isinstance(_inner(adapter), ModuleAdapter):
+                for _, tensor in adapter.named_tensors():
+                    source.reserve(tensor)
+        for adapter in self.adapters:
+            if not is_chosen(adapter.key, only):
+                continue
+            saved, live = saved_objects.get(adapter.key), adapter.entry()
+            if saved is None:
+                findings.missing.append(adapter.key)
+                continue
+            findings.used.add(adapter.key)
+            if (saved.kind, saved.type) != (live.kind, live.type):
+                findings.settled.add(adapter.key)
+                findings.problems.append(
+                    f"{adapter.key} is {saved.type or saved.kind} in the checkpoint and {live.type or live.kind} "
+                    "here. Build it as it was, or leave it out with only=."
+                )
+                continue
+            if saved.private and not live.private:
+                adapter = PerRankAdapter(adapter, None)
+            steps.append((adapter.key, adapter.prepare(source)))
+        if with_rng:
+            stored = [key for key in source.checkpoint.value_keys() if is_under(key, rng.GLOBAL_RNG)]
+            for key, stream in rng.global_streams(wake_accelerator=len(stored) > 3).items():
+                if key in stored:
+                    steps.append((key, rng.StreamAdapter(key, stream).prepare(source)))
+        return steps
+
+    def _name_parameters(self) -> None:
+        names: dict[int, ParameterName] = {}
+        for adapter in self.adapters:
+            role = Role.SHARED if isinstance(adapter, ModuleAdapter) else Role.LOOSE
+            for key, tensor in adapter.named_tensors():
+                names.setdefault(id(tensor), ParameterName(key, role, is_stored=True))
+        for adapter in map(_inner, self.adapters):
+            if isinstance(adapter, OptimizerAdapter):
+                adapter.known_parameters = names
+
+
+def apply_all(steps: list[tuple[str, Apply]]) -> None:
+    def run(chosen: Iterator[tuple[str, Apply]]) -> None:
+        for key, apply in chosen:
+            try:
+                apply()
+            except Exception as error:
+                raise PartialRestoreError(f"Loading the state of {key} raised {error!r}.") from error
+
+    with rng.keep_global_rng():
+        run(step for step in steps if not is_under(step[0], rng.GLOBAL_RNG))
+    run(step for step in steps if is_under(step[0], rng.GLOBAL_RNG))
+
+
+def is_chosen(key: str, only: Collection[str] | None) -> bool:
+    return only is None or any(is_under(key, name) for name in only)
+
+
+def unused_names(checkpoint: Checkpoint, source: Source, only: Collection[str] | None) -> set[str]:
+    """What the checkpoint has and this rank has no place for. Another rank may."""
+    objects, findings = checkpoint.contents.objects, source.findings
+    unused = {key for key in objects if is_chosen(key, only) and key not in findings.used}
+    for key in (*checkpoint.value_keys(), *checkpoint.tensor_keys()):
+        if key in findings.used or key.endswith("/%ranks"):
+            continue
+        owner = split_key(key)[0]
+        while owner and owner not in objects:
+            owner = split_key(owner)[0]
+        if not owner or not is_chosen(owner, only) or owner in findings.settled:
+            continue
+        is_entry = objects[owner].kind == "module" and split_key(key)[0] == owner
+        if is_entry or (objects[owner].kind == "optimizer" and source.has_value(key)):
+            unused.add(key)
+    return unused
+
+
+def describe_names(keys: Collection[str]) -> str:
+    """Keys for a message, without those that lie inside another."""
+    outer = [key for key in sorted(keys) if not any(key[:end] in keys for end, c in enumerate(key) if c == "/")]
+    return some(key.replace("/groups/", "'s parameter group that begins with ") for key in outer)
+
+
+def _inner(adapter: Adapter) -> Adapter:
+    return adapter.inner if isinstance(adapter, PerRankAdapter) else adapter
+
+
+def _is_object(value: Any) -> bool:
+    """Whether a value inside a container is an object in its own right."""
+    is_known = isinstance(value, (PerRank, *rng.GENERATOR_TYPES)) or is_stateful(value)
+    return is_known and type(value) not in registry.BY_TYPE
+
+
+def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
+    if isinstance(obj, PerRank):
+        for adapter in _adapters(key, obj.obj):
+            yield PerRankAdapter(_inner(adapter), obj.on_resize)
+    elif isinstance(obj, torch.nn.Module):
+        yield ModuleAdapter(key, obj)
+    elif isinstance(obj, torch.optim.Optimizer):
+        yield OptimizerAdapter(key, obj)
+    elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
+        yield SchedulerAdapter(key, obj)
+    elif isinstance(obj, DataPosition):
+        yield DataAdapter(key, obj)
+    elif isinstance(obj, rng.GENERATOR_TYPES):
+        yield rng.StreamAdapter(key, rng.stream_of(obj))
+    elif any(cls.__name__ == "StatefulDataLoader" for cls in type(obj).__mro__):
+        yield PerRankAdapter(TorchdataLoaderAdapter(key, obj), None)
+    elif is_stateful(obj):
+        yield StatefulAdapter(key, obj)
+    else:
+        yield from _container_adapters(key, obj)
+
+
+def _container_adapters(key: str, obj: Any) -> Iterator[Adapter]:
+    inner = {name: leaf for name, leaf in leaves(obj, key) if _is_object(leaf)}
+    for name, leaf in inner.items():
+        yield from _adapters(name, leaf)
+    if inner and sum(name in inner for name, _ in children(obj, key)) == len(obj):
+        return  # only a folder for its objects
+    if isinstance(obj, torch.utils.data.DataLoader):
+        raise UnsupportedStateError(f"{key} is a DataLoader, which has no position to save. Use ElasticDataLoader.")
+    if not is_plain(obj):
+        raise UnsupportedStateError(
+            f"{key} is a {type(obj).__name__}, which cannot be restored in place. Put it inside a dict, or give it "
+            "state_dict() and load_state_dict()."
+        )
+    yield PlainAdapter(key, obj, inner)

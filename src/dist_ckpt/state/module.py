@@ -1,0 +1,156 @@
+"""Modules, whatever wraps them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_ckpt.errors import UnsupportedStateError
+from dist_ckpt.format.names import join_key
+from dist_ckpt.format.tree import tag_of
+from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.capture import Capture, Role, tensor_node
+from dist_ckpt.state.source import Pending, Source
+
+_WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, activation checkpointing
+
+
+class ModuleAdapter(Adapter):
+    """Each entry of the state dict has its own key, so that pipeline stages add up to one model."""
+
+    kind = "module"
+    order = 0
+
+    def __init__(self, key: str, obj: nn.Module) -> None:
+        super().__init__(key, obj)
+        self._children: dict[int, dict[str, nn.Module]] = {}
+
+    @functools.cached_property
+    def _state(self) -> dict[str, Any]:
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in self.obj.modules()):
+            raise UnsupportedStateError(
+                f"{self.key} uses FullyShardedDataParallel (FSDP1), which is not supported. "
+                "Use torch.distributed.fsdp.fully_shard (FSDP2)."
+            )
+        accepted = inspect.signature(self.obj.state_dict).parameters
+        keeps_vars = "keep_vars" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+        # This also makes FSDP2 put its sharded parameters back after a forward pass with no backward.
+        state: dict[str, Any] = self.obj.state_dict(keep_vars=True) if keeps_vars else self.obj.state_dict()
+        return state
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, str]:
+        return {name: join_key(self.key, self._locate(name)[0]) for name in self._state}
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((self._keys[name], value) for name, value in self._state.items() if _is_dense(value))
+
+    def capture(self, out: Capture) -> None:
+        for name, value in self._state.items():
+            key = self._keys[name]
+            if not _is_dense(value):
+                out.add_value(key, value)
+                continue
+            first = out.add_tensor(key, value, Role.SHARED if isinstance(value, nn.Parameter) else Role.LOOSE)
+            if first != key:
+                out.add_tree(key, tensor_node(first, value))
+
+    def prepare(self, source: Source) -> Apply:
+        replaced: dict[str, Pending] = {}
+        for name, live in self._state.items():
+            key = self._keys[name]
+            stored_key = key if source.has_tensor(key) else None
+            if source.has_value(key):
+                tree = source.tree(key)
+                if not (_is_dense(live) and tag_of(tree) == "tensor"):
+                    replaced[name] = self._read_other(source, name, tree)
+                    continue
+                stored_key = tree["key"]
+            if stored_key is None:
+                source.findings.missing.append(key)
+                continue
+            stored = source.stored(stored_key)
+            if _is_dense(live) and not self._takes_any_shape(name, live, stored.shape):
+                source.overwrite(key, stored, live)
+            elif _is_dense(live) or name.endswith("_extra_state"):
+                replaced[name] = Pending(source.new({}, stored))
+            else:
+                source.findings.problems.append(f"{key} is a dense tensor in the checkpoint but not here.")
+        return lambda: self._load({name: pending.value for name, pending in replaced.items()})
+
+    def read_plain(self, source: Source) -> Pending:
+        parts = {
+            name: source.value(key) if source.has_value(key) else Pending(source.new({}, source.stored(key)))
+            for name, key in self._keys.items()
+            if source.has_value(key) or source.has_tensor(key)
+        }
+        whole = Pending({})
+        source.findings.after_read.append(lambda: whole.value.update({n: part.value for n, part in parts.items()}))
+        return whole
+
+    def load_plain(self, value: Any) -> None:
+        self.obj.load_state_dict(value)
+
+    def _read_other(self, source: Source, name: str, tree: Any) -> Pending:
+        key, live = self._keys[name], self._state[name]
+        is_sparse = isinstance(live, torch.Tensor) and not _is_dense(live)
+        fits = is_sparse and tag_of(tree) == "sparse" and tree.get("shape") == list(live.shape)
+        if isinstance(live, torch.Tensor) and not name.endswith("_extra_state") and not fits:
+            source.findings.problems.append(f"{key} has another shape or layout in the checkpoint than here.")
+        like = dense_tensors(live, key)
+        return source.subtree(key, tree, lambda node, stored: source.new(node, stored, like.get(stored.key)))
+
+    def _load(self, replaced: dict[str, Any]) -> None:
+        for name, value in replaced.items():
+            live = self._state[name]
+            if _is_dense(live) and _is_dense(value) and not name.endswith("_extra_state") and not _is_lazy(live):
+                live.data = value.to(live.device)
+            self._state[name] = value
+        # The tensors are in place already. This runs the module's hooks, and hands over all that is not a tensor.
+        self.obj.load_state_dict(self._state, strict=False)
+        for parameter in self.obj.parameters():
+            parameter.grad = None
+
+    def _takes_any_shape(self, name: str, live: torch.Tensor, shape: tuple[int, ...]) -> bool:
+        """Lazy parameters, extra state, and buffers that get their size from the data."""
+        if _is_lazy(live) or name.endswith("_extra_state"):
+            return True
+        if live.shape == shape or isinstance(live, nn.Parameter) or live.is_meta:
+            return False
+        return not live.numel() or type(self._locate(name)[1]).__module__.startswith("torch.ao.")
+
+    def _locate(self, name: str) -> tuple[str, nn.Module | None]:
+        """The name without wrappers, and the module it belongs to. Some wrappers hide their part of the name."""
+        module: nn.Module | None = self.obj
+        *path, last = name.split(".")
+        kept = []
+        while module is not None:
+            if id(module) not in self._children:
+                self._children[id(module)] = dict(module.named_children())
+            inner = self._children[id(module)]
+            is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+            wrapped = "module" if is_parallel else next((child for child in _WRAPPED_CHILDREN if child in inner), None)
+            if wrapped:
+                module, path = inner[wrapped], path[1:] if path[:1] == [wrapped] else path
+            elif path:
+                kept.append(path.pop(0))
+                child = inner.get(kept[-1], getattr(module, kept[-1], None))  # shared children are listed once
+                module = child if isinstance(child, nn.Module) else None
+            else:
+                break
+        return ".".join([*kept, *(part for part in path if part not in _WRAPPED_CHILDREN), last]), module
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (_is_lazy(value) or value.layout == torch.strided)
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, nn.parameter.UninitializedTensorMixin)

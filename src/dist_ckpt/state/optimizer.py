@@ -1,0 +1,233 @@
+"""Optimizers, by parameter name. The checkpoint decides which state exists; no step is ever taken."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from dist_ckpt.errors import CorruptCheckpointError, UnsupportedStateError, some
+from dist_ckpt.format.checkpoint import StoredTensor
+from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.format.tree import Tree, tensor_nodes
+from dist_ckpt.state import sharding
+from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.source import Pending, Source
+from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, new_tensor, torch_dtype
+
+_NOT_OPTIONS = ("params", "param_names")
+
+
+class ParameterName(NamedTuple):
+    name: str
+    role: Role  # of the optimizer's state for it
+    is_stored: bool  # by another object of the state
+
+
+class OptimizerAdapter(Adapter):
+    """Stored as `key/groups/FIRST_PARAMETER`, `key/state/PARAMETER` and, for anything else, `key`."""
+
+    kind = "optimizer"
+    order = 2
+
+    def __init__(self, key: str, obj: Any) -> None:
+        super().__init__(key, obj)
+        self.known_parameters: Mapping[int, ParameterName] = {}
+        # ZeroRedundancyOptimizer keeps the groups, and an inner optimizer keeps this rank's part of the state.
+        is_zero = any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(obj).__mro__)
+        self._inner: Any = getattr(obj, "optim", None) if is_zero else obj
+        if not isinstance(self._inner, torch.optim.Optimizer):
+            raise UnsupportedStateError(f"{key} uses overlap_with_ddp=True, whose state cannot be read. Turn it off.")
+
+    def entry(self) -> ObjectEntry:
+        return ObjectEntry(self.kind, type(self._inner).__name__)
+
+    @functools.cached_property
+    def _names(self) -> dict[int, ParameterName]:
+        """A parameter that no other object has is named by its place among such, and stored here."""
+        names: dict[int, ParameterName] = {}
+        strays = 0
+        for parameter in (parameter for group in self.obj.param_groups for parameter in group["params"]):
+            if id(parameter) in self.known_parameters:
+                names[id(parameter)] = self.known_parameters[id(parameter)]
+            elif id(parameter) not in names:
+                names[id(parameter)] = ParameterName(f"%#{strays}", Role.LOOSE, is_stored=False)
+                strays += 1
+        return names
+
+    def _group_names(self, group: Mapping[str, Any]) -> list[str]:
+        return [self._names[id(parameter)].name for parameter in group["params"]]
+
+    def _group_key(self, index: int, names: list[str]) -> str:
+        return f"{self.key}/groups/{names[0] if names else f'%empty{index}'}"
+
+    def capture(self, out: Capture) -> None:
+        packed = dict(self._inner.state_dict())
+        if not {"state", "param_groups"} <= packed.keys():
+            raise UnsupportedStateError(
+                f"{self.key}.state_dict() lacks 'state' or 'param_groups'. Put its inner optimizers in the state."
+            )
+        states, groups = dict(packed.pop("state")), packed.pop("param_groups")
+        for index, (group, live) in enumerate(zip(groups, self.obj.param_groups, strict=True)):
+            current = group if self._inner is self.obj else live
+            options = {name: value for name, value in current.items() if name not in _NOT_OPTIONS}
+            names = self._group_names(live)
+            out.add_value(self._group_key(index, names), {"index": index, "params": names, "options": options})
+        owned = {
+            number: parameter
+            for group, live in zip(groups, self._inner.param_groups, strict=True)
+            for number, parameter in zip(group["params"], live["params"], strict=True)
+        }
+        for number, parameter in owned.items():
+            self._capture_state(out, parameter, states.pop(number, None))
+        for group in self.obj.param_groups:
+            for parameter in group["params"]:
+                name = self._names[id(parameter)]
+                if not name.is_stored and f"{self.key}/params/{name.name}" not in out.values:
+                    out.add_value(f"{self.key}/params/{name.name}", parameter)
+        out.add_value(self.key, {"state": states, "other": packed})
+
+    def _capture_state(self, out: Capture, parameter: torch.Tensor, state: Any) -> None:
+        name = self._names[id(parameter)]
+        key = f"{self.key}/state/{name.name}"
+        counts_in_python = isinstance(state, dict) and isinstance(state.get("step"), int)
+        out.add_value(key, state, name.role if counts_in_python else Role.LOOSE, name.role)
+        record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
+        if isinstance(parameter, DTensor):
+            record["sharded"] = True
+        if state is not None and state is not self._inner.state.get(parameter):
+            live = self._inner.state.get(parameter, {})
+            # What state_dict() made up is for load_state_dict() to turn back.
+            record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
+        out.values[key] = out.values[key]._replace(tree=record)
+
+    def prepare(self, source: Source) -> Apply:
+        options = self._prepare_groups(source)
+        for group in self.obj.param_groups:
+            for parameter in group["params"]:
+                self._prepare_stray(source, parameter)
+        states: dict[int, tuple[Pending, list[str]]] = {}
+        for group in self._inner.param_groups:
+            for parameter in group["params"]:
+                key = f"{self.key}/state/{self._names[id(parameter)].name}"
+                if not source.has_value(key):
+                    source.findings.missing.append(key)
+                    continue
+                record = source.tree(key)
+                if not (isinstance(record, dict) and {"state", "dtype"} <= record.keys()):
+                    raise CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+                place = functools.partial(self._place, source, key, record, parameter, group)
+                states[id(parameter)] = source.subtree(key, record["state"], place), record.get("derived", [])
+        rest = source.value(self.key)
+        return lambda: self._load(options, states, rest.value)
+
+    def _prepare_stray(self, source: Source, parameter: torch.Tensor) -> None:
+        name = self._names[id(parameter)]
+        key = f"{self.key}/params/{name.name}"
+        if not name.is_stored and source.has_value(key):
+            for node in tensor_nodes(source.tree(key)):
+                source.overwrite(key, source.stored(node["key"]), parameter)
+
+    def _prepare_groups(self, source: Source) -> list[Pending | None]:
+        """Each live group's options. Pipeline stages each saved a part of a group, so groups match by parameter."""
+        live_names = [self._group_names(group) for group in self.obj.param_groups]
+        wanted = {name for names in live_names for name in names}
+        group_of: dict[str, str] = {}
+        for key in source.checkpoint.value_keys():
+            if key.startswith(f"{self.key}/groups/"):
+                names = _group_record(source.checkpoint.value(key), key)["params"]
+                group_of.update(dict.fromkeys(wanted.intersection(names), key))
+        chosen: list[Pending | None] = []
+        seen: set[str] = set()
+        last_index = -1
+        for index, names in enumerate(live_names):
+            keys = list(dict.fromkeys(group_of[name] for name in names if name in group_of))
+            if not names and source.has_value(self._group_key(index, names)):
+                keys = [self._group_key(index, names)]
+            records = [_group_record(source.tree(key), key) for key in keys]
+            differing = any(_comparable(one["options"]) != _comparable(records[0]["options"]) for one in records)
+            if differing or seen.intersection(keys) or (records and max(one["index"] for one in records) < last_index):
+                source.findings.problems.append(
+                    f"Parameter group {index} of {self.key} ({some(names, 3)}) does not match one group of the "
+                    "checkpoint. Build the groups as they were, in the same order."
+                )
+            seen.update(keys)
+            last_index = min((one["index"] for one in records), default=last_index)
+            chosen.append(source.subtree(keys[0], records[0]["options"]) if keys else None)
+        return chosen
+
+    def _place(
+        self,
+        source: Source,
+        key: str,
+        record: Tree,
+        parameter: torch.Tensor,
+        group: Mapping[str, Any],
+        node: Tree,
+        stored: StoredTensor,
+    ) -> torch.Tensor:
+        is_counter = stored.key == f"{key}/step"
+        dtype = torch_dtype(stored.dtype)
+        if source.allow_cast and stored.dtype == record["dtype"] and not is_counter and stored.shape:
+            dtype = parameter.dtype  # moments follow a parameter that is cast
+        follows = (
+            not is_counter and stored.shape == tuple(parameter.shape) and ("sharded" in node) == ("sharded" in record)
+        )
+        if follows:
+            live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
+            fits = live is not None and live.dtype == dtype and _is_placed_like(live, parameter)
+            reused = source.reuse(node, stored, live) if fits else None
+            return reused if reused is not None else source.fill(stored, sharding.new_like(parameter, dtype))
+        if "sharded" in node:
+            return source.new(node, stored, parameter if isinstance(parameter, DTensor) else None, dtype)
+        # Scalars stay on the CPU unless the kernels that read them run on the device.
+        on_device = stored.shape or node.get("accelerator") or group.get("capturable") or group.get("fused")
+        return source.fill(stored, new_tensor(stored.shape, dtype, parameter.device if on_device else CPU))
+
+    def _load(self, options: list[Pending | None], states: Mapping[int, tuple[Pending, list[str]]], rest: Any) -> None:
+        packed: dict[Any, Any] = dict(rest["state"])
+        numbers: dict[int, int] = {}
+        groups = []
+        restored = []
+        for saved, outer, inner in zip(options, self.obj.param_groups, self._inner.param_groups, strict=True):
+            for parameter in inner["params"]:
+                number = numbers.setdefault(id(parameter), len(numbers))
+                pending, derived = states.get(id(parameter), (Pending(self._inner.state.get(parameter)), []))
+                if pending.value is not None:
+                    packed[number] = pending.value
+                    restored.append((parameter, pending.value, derived))
+            kept = {name: value for name, value in outer.items() if name not in _NOT_OPTIONS}
+            groups.append({**(saved.value if saved else kept), "params": [numbers[id(p)] for p in inner["params"]]})
+        self._inner.load_state_dict({**rest["other"], "state": packed, "param_groups": groups})
+        # load_state_dict casts state to its parameter's dtype and mangles strings, so what was saved goes back.
+        for parameter, state, derived in restored:
+            live = self._inner.state.get(parameter)
+            if isinstance(live, dict) and isinstance(state, dict):
+                live.update({name: value for name, value in state.items() if name in live and name not in derived})
+        for outer, inner in zip(self.obj.param_groups, self._inner.param_groups, strict=True):
+            outer.update({name: value for name, value in inner.items() if name not in _NOT_OPTIONS})
+            for parameter in outer["params"]:
+                parameter.grad = None
+
+
+def _group_record(tree: Tree, key: str) -> Tree:
+    shaped = isinstance(tree, dict) and isinstance(tree.get("index"), int) and "options" in tree
+    if not (shaped and isinstance(tree.get("params"), list) and all(isinstance(n, str) for n in tree["params"])):
+        raise CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+    return tree
+
+
+def _comparable(options: Tree) -> Tree:
+    """The options without the keys of their tensors, which differ between stages."""
+    if not isinstance(options, dict):
+        return options
+    return {name: None if any(tensor_nodes(value)) else value for name, value in options.items()}
+
+
+def _is_placed_like(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+    layouts = [(getattr(t, "placements", None), getattr(t, "device_mesh", None), t.device) for t in (tensor, parameter)]
+    return layouts[0] == layouts[1]

@@ -1,0 +1,81 @@
+"""State that differs by rank on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+import torch
+
+from dist_ckpt.errors import UsageError
+from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.state.adapter import Adapter, Apply
+from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.source import Pending, Source
+
+T = TypeVar("T")
+ResizeRule = Literal["reset", "rank0"] | Callable[[list[Any], int, int], Any]
+
+
+class PerRank(Generic[T]):
+    """Marks an object whose state is each rank's own. At the same world size every rank gets its own back.
+
+    At another size the restore is refused, unless `on_resize` is "reset" (leave the object as it was built),
+    "rank0" (all ranks take the lowest old rank's), or a function `(states, rank, world_size) -> state` that gets
+    the saved states of the old ranks and returns this rank's.
+    """
+
+    def __init__(self, obj: T, on_resize: ResizeRule | None = None) -> None:
+        if not (on_resize in (None, "reset", "rank0") or callable(on_resize)):
+            raise UsageError(f'on_resize must be "reset", "rank0" or a function, not {on_resize!r}.')
+        if callable(on_resize) and isinstance(obj, torch.optim.Optimizer):
+            raise UsageError('For an optimizer, on_resize must be "reset" or "rank0".')
+        self.obj = obj
+        self.on_resize = on_resize
+
+
+class PerRankAdapter(Adapter):
+    def __init__(self, inner: Adapter, rule: ResizeRule | None) -> None:
+        super().__init__(inner.key, inner.obj)
+        self.inner, self._rule = inner, rule
+
+    def entry(self) -> ObjectEntry:
+        return msgspec.structs.replace(self.inner.entry(), private=True)
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.inner.named_tensors()
+
+    def capture(self, out: Capture) -> None:
+        out.private = True
+        out.add_tree(f"{self.key}/%ranks", None)  # records which ranks have the object
+        self.inner.capture(out)
+        out.private = False
+
+    def prepare(self, source: Source) -> Apply:
+        checkpoint, findings, rule = source.checkpoint, source.findings, self._rule
+        sources = checkpoint.value_sources(f"{self.key}/%ranks") or range(checkpoint.summary.world_size)
+        holders = [rank for rank, found in enumerate(sources) if found >= 0]
+        if not source.resized and source.rank in holders:
+            return self.inner.prepare(source)
+        if rule == "rank0":
+            findings.borrowed[self.key] = holders[0]
+            return self.inner.prepare(source.as_rank(holders[0]))
+        findings.settled.add(self.key)
+        if rule == "reset":
+            findings.reset.append(self.key)
+        elif callable(rule):
+            states = [self.inner.read_plain(source.as_rank(rank)) for rank in holders]
+            mine = Pending()
+
+            def resize() -> None:
+                mine.value = rule([state.value for state in states], source.rank, source.world_size)
+
+            findings.after_read.append(resize)
+            return lambda: self.inner.load_plain(mine.value)
+        else:
+            findings.problems.append(
+                f"{self.key} is per-rank state of {len(holders)} ranks, and has no rule for a job of "
+                f"{source.world_size}. Resume as it was saved, or wrap it in PerRank(..., on_resize=...)."
+            )
+        return lambda: None

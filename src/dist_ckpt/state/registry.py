@@ -1,0 +1,75 @@
+"""Users' own types in the value tree. A checkpoint names a type, and only the running program says what that is."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from dist_ckpt.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Codec(NamedTuple):
+    name: str
+    cls: type
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+BY_TYPE: dict[type, Codec] = {}
+BY_NAME: dict[str, Codec] = {}
+
+
+def register_type(
+    cls: type[T],
+    *,
+    name: str | None = None,
+    encode: Callable[[T], Any] | None = None,
+    decode: Callable[[Any], T] | None = None,
+) -> type[T]:
+    """Let instances of `cls` be saved. Works as a class decorator too.
+
+    Dataclasses, named tuples and enums need nothing more. For other types, `encode` turns an instance into
+    values that can be saved, and `decode` turns those back. `name` (by default the class's) is what is stored.
+    """
+    if not isinstance(cls, type):
+        raise UsageError(f"register_type takes a class, not {cls!r}.")
+    if encode is None and decode is None:
+        encode, decode = _default_codec(cls)
+    if encode is None or decode is None:
+        raise UsageError(f"Give both encode= and decode= for {cls.__name__}.")
+    codec = Codec(name or cls.__name__, cls, encode, decode)
+    other = BY_NAME.get(codec.name, codec).cls
+    if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise UsageError(f"The name {codec.name!r} is taken by {other.__module__}.{other.__qualname__}. Pass name=.")
+    BY_TYPE[cls] = BY_NAME[codec.name] = codec
+    return cls
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, which may be slots, and whatever else was set on it."""
+    fields = dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ()
+    return {**{field.name: getattr(instance, field.name) for field in fields}, **getattr(instance, "__dict__", {})}
+
+
+def _default_codec(cls: Any) -> tuple[Callable[[Any], Any] | None, Callable[[Any], Any] | None]:
+    if issubclass(cls, enum.Enum):
+        return lambda member: member.value, cls
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return lambda instance: dict(instance._asdict()), lambda fields: cls(**fields)
+    if not dataclasses.is_dataclass(cls):
+        return None, None
+
+    def build(attributes: dict[str, Any]) -> Any:
+        missing = [field.name for field in dataclasses.fields(cls) if field.name not in attributes]
+        if missing:
+            raise ValueError(f"the checkpoint lacks the fields {missing}")
+        instance = object.__new__(cls)  # type: ignore[arg-type]  # __post_init__ has had its effect already
+        for name, value in attributes.items():
+            object.__setattr__(instance, name, value)
+        return instance
+
+    return attributes_of, build

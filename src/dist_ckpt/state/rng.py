@@ -1,0 +1,173 @@
+"""Random streams: the global ones, and generators in the state."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from dist_ckpt.errors import StateMismatchError
+from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.state.adapter import Adapter, Apply
+from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.source import Source
+from dist_ckpt.state.tensors import accelerator, memory_of
+
+GLOBAL_RNG = "%rng"  # a user's name cannot begin like this once it is escaped
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Stream(NamedTuple):
+    kind: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+def _torch_stream(
+    kind: str, get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object], seed: Any
+) -> Stream:
+    return Stream(
+        f"torch on {kind}",
+        lambda: bytes(memory_of(get())),
+        lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        seed,
+    )
+
+
+def stream_of(generator: Any) -> Stream:
+    """The modules `random` and `numpy.random` stand for their global generators."""
+    if isinstance(generator, torch.Generator):
+        return _torch_stream(generator.device.type, generator.get_state, generator.set_state, generator.manual_seed)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+
+        def put(state: Any) -> None:
+            bits.state = state
+
+        return Stream(type(bits).__name__, lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
+    if generator is random or isinstance(generator, random.Random):
+        return Stream("Python", generator.getstate, generator.setstate, generator.seed)
+    return Stream(
+        "NumPy",
+        lambda: generator.get_state(legacy=False),
+        generator.set_state,
+        lambda seed: generator.seed(seed % 2**32),
+    )
+
+
+def global_streams(*, wake_accelerator: bool = False) -> dict[str, Stream]:
+    """An accelerator that the job has not used is left alone, unless asked for."""
+    generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+    streams = {f"{GLOBAL_RNG}/{name}": stream_of(generator) for name, generator in generators.items()}
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if kind is not None:
+        module: Any = torch.get_device_module(kind)
+        if wake_accelerator or getattr(module, "is_initialized", lambda: True)():
+            device = accelerator()
+            streams[f"{GLOBAL_RNG}/{kind.type}"] = _torch_stream(
+                kind.type,
+                lambda: module.get_rng_state(device),
+                lambda state: module.set_rng_state(state, device),
+                module.manual_seed,
+            )
+    return streams
+
+
+class keep_global_rng:
+    """Undo whatever the block draws."""
+
+    def __enter__(self) -> None:
+        self._saved = [(stream, stream.get()) for stream in global_streams().values()]
+
+    def __exit__(self, *exception: object) -> None:
+        for stream, state in self._saved:
+            stream.set(state)
+
+
+def token_of(stream: Stream) -> int:
+    """Equal on ranks whose streams are in the same state."""
+    return xxh3_64_intdigest(msgspec.json.encode(_printable(stream.get())))
+
+
+def _printable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_printable(part) for part in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state)
+
+
+class StreamAdapter(Adapter):
+    kind = "generator"
+    order = 4
+
+    def __init__(self, key: str, obj: Stream) -> None:
+        super().__init__(key, obj)
+
+    def entry(self) -> ObjectEntry:
+        return ObjectEntry(self.kind, self.obj.kind)
+
+    def capture(self, out: Capture) -> None:
+        out.add_value(self.key, self.obj.get())
+
+    def prepare(self, source: Source) -> Apply:
+        checkpoint = source.checkpoint
+        origin, is_kept = source.rank, True
+        if source.resized and source.saved_rank is not None:
+            origin = source.saved_rank
+        elif source.resized:
+            saved = checkpoint.value_sources(self.key) or [0] * checkpoint.summary.world_size
+            untouched = [(0, None)] * source.world_size  # an accelerator that the job has not used yet
+            origin, is_kept = origin_of_stream(saved, source.stream_peers.get(self.key, untouched), source.rank)
+        if is_kept:
+            pending = source.as_rank(origin).value(self.key)
+            source.findings.after_read.append(lambda: self._check(pending.value))
+            return lambda: self.load_plain(pending.value)
+        source.findings.reseeded.append(self.key)
+        base = source.as_rank(0).tree(self.key)
+        seed = xxh3_64_intdigest(msgspec.json.encode([base, self.key, checkpoint.summary.step, origin])) >> 1
+        return lambda: self.obj.seed(seed)
+
+    def _check(self, state: Any) -> None:
+        before = self.obj.get()
+        try:
+            self.obj.set(state)
+        except Exception as error:
+            raise StateMismatchError(f"The saved state of {self.key} does not fit ({error}); see rng=False.") from error
+        finally:
+            self.obj.set(before)
+
+    def load_plain(self, value: Any) -> None:
+        self.obj.set(value)
+
+
+def origin_of_stream(saved: Sequence[int], live: Sequence[Any], rank: int) -> tuple[int, bool]:
+    """On a resize: (old rank, True) to continue a stream, or (new rank, False) to derive one from that number.
+
+    `saved` gives for each old rank the lowest rank that shared its stream. `live` gives for each new rank the
+    state of its stream before the restore, and the data that it shares with others, if it says so.
+    """
+    old, states = len(saved), {state for state, _ in live}
+    if old > 1 and len(set(saved)) == 1 and len(states) == 1:
+        return 0, True
+    peers: Sequence[Hashable] = live
+    if 1 < len(set(peers)) < len(peers) or (len(set(peers)) == 1 and live[0][1] is not None):
+        # The new job has told its groups of peers apart, by their seeds or by their data.
+        leaders = {token: number for number, token in reversed(list(enumerate(peers)))}
+        leader = leaders[peers[rank]]
+        taken = {saved[number] for number in leaders.values() if number < min(leader, old)}
+        return leader, leader < old and saved[leader] not in taken
+    if rank < old:
+        return rank, True
+    width = saved.count(saved[0])
+    if all(source == number // width * width for number, source in enumerate(saved)):
+        leader = rank // width * width
+        return leader, leader < old
+    period = len(set(saved))
+    if all(source == number % period for number, source in enumerate(saved)):
+        return rank % period, True
+    return rank, False

@@ -1,0 +1,176 @@
+"""Which parts of a global tensor a rank holds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from dist_ckpt.errors import UnsupportedStateError
+from dist_ckpt.format.layout import Box, Shape, shape_problem
+from dist_ckpt.state.tensors import DTYPE_NAMES, new_tensor
+
+_Runs = list[tuple[int, int]]  # (start, length) along one dimension
+_Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
+
+
+class Part(NamedTuple):
+    box: Box  # in the global tensor
+    local: Box  # in this rank's tensor
+
+    def locate(self, inner: Box) -> Box:
+        """Where a box inside this part lies in the rank's tensor."""
+        shifts = zip(inner.offsets, self.box.offsets, self.local.offsets, strict=True)
+        return Box(tuple(offset - origin + local for offset, origin, local in shifts), inner.sizes)
+
+
+class Held(NamedTuple):
+    """A rank's own tensor, and where its parts lie in the global one. A strided shard has several."""
+
+    local: torch.Tensor
+    shape: Shape
+    parts: tuple[Part, ...]
+
+
+def held_by_rank(tensor: torch.Tensor, path: str) -> Held:
+    """Refuses tensors whose bytes would not tell the whole story."""
+    local: Any = tensor
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():
+            local = tensor.to_local()
+        if type(local).__name__ == "AsyncCollectiveTensor":
+            local = local.wait()
+    _check_plain(local, path)
+    if local.requires_grad:
+        local = local.detach()
+    shape = tuple(tensor.shape)
+    if not isinstance(tensor, DTensor):
+        return Held(local, shape, _parts(shape, (), shape, path))
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise UnsupportedStateError(f"{path} is a DTensor with a pending reduction. Call redistribute() on it first.")
+    splits = _splits(tensor.device_mesh, tensor.placements)
+    return Held(local, shape, () if splits is None else _parts(shape, splits, tuple(local.shape), path))
+
+
+def _check_plain(local: torch.Tensor, path: str) -> None:
+    if isinstance(local, torch.nn.parameter.UninitializedTensorMixin):
+        problem = "belongs to a lazy module that has not run yet. Run one forward pass first"
+    elif type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_memory(local):
+        problem = f"is a {type(local).__name__}, whose data is not plain memory. Store its inner tensors instead"
+    elif local.is_meta:
+        problem = "is on the meta device. Materialise the model first, for example with to_empty(device=...)"
+    elif local.layout != torch.strided or local.is_nested or local.dtype not in DTYPE_NAMES:
+        problem = f"is a nested, quantized or opaque tensor ({local.dtype}). Store it as ordinary tensors"
+    else:
+        return
+    raise UnsupportedStateError(f"{path} {problem}.")
+
+
+def _has_memory(local: torch.Tensor) -> bool:
+    """FSDP and offloading libraries free a tensor's storage and keep its shape."""
+    if local.layout != torch.strided or local.is_nested or local.is_meta:
+        return True
+    return not local.numel() or local.untyped_storage().nbytes() > 0
+
+
+def _splits(mesh: DeviceMesh, placements: Sequence[Any]) -> tuple[_Split, ...] | None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    return tuple(
+        (placement.dim, int(getattr(placement, "split_factor", 1)), mesh.size(axis), coordinate[axis])
+        for axis, placement in enumerate(placements)
+        if not placement.is_replicate()
+    )
+
+
+def _parts(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape, path: str) -> tuple[Part, ...]:
+    try:
+        return _cached_parts(shape, splits, local_shape)
+    except ValueError as error:
+        raise UnsupportedStateError(f"{path} has {error}.") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_parts(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape) -> tuple[Part, ...]:
+    if problem := shape_problem(shape):
+        raise ValueError(problem)
+    # FSDP2 cuts a tensor-parallel shard again. For some uneven sizes its strided placement misdescribes that.
+    nested = [s for s in splits if s[1] == 1] + [(s[0], 1, *s[2:]) for s in reversed(splits) if s[1] != 1]
+    for reading in (splits, nested):
+        runs = _runs(shape, reading)
+        if _lengths(runs) == local_shape:
+            break
+    else:
+        raise ValueError(
+            f"a local shard of shape {local_shape}, which its placements cannot give for the shape {shape}. "
+            "For uneven shards, pass shape= and stride= to DTensor.from_local"
+        )
+    placed = [zip(along, itertools.accumulate((n for _, n in along), initial=0), strict=False) for along in runs]
+    parts = []
+    for corner in itertools.product(*placed):
+        sizes = tuple(length for (_, length), _ in corner)
+        parts.append(Part(Box(tuple(run[0] for run, _ in corner), sizes), Box(tuple(at for _, at in corner), sizes)))
+    return tuple(parts)
+
+
+def _lengths(runs: list[_Runs]) -> Shape:
+    return tuple(sum(length for _, length in along) for along in runs)
+
+
+def _runs(shape: Shape, splits: Sequence[_Split]) -> list[_Runs]:
+    runs = [[(0, length)] if length else [] for length in shape]
+    for dim, factor, count, index in splits:
+        runs[dim] = [run for group in range(factor) for run in _chunk(_chunk(runs[dim], factor, group), count, index)]
+    return runs
+
+
+def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
+    """What `torch.chunk` gives to shard `index` of `count`."""
+    size = -(-sum(length for _, length in runs) // count)
+    skip, taken = size * index, []
+    for start, length in runs:
+        first, last = max(skip, 0), min(skip + size, length)
+        if first < last:
+            taken.append((start + first, last - first))
+        skip -= length
+    return taken
+
+
+def describe(tensor: DTensor) -> dict[str, Any]:
+    """Enough to shard it alike when the restoring job has no such tensor yet."""
+    return {
+        "dims": [None if placement.is_replicate() else placement.dim for placement in tensor.placements],  # type: ignore[attr-defined]
+        "mesh": list(tensor.device_mesh.mesh_dim_names or ()),
+    }
+
+
+def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor with the template's shape, device, sharding and memory format."""
+    local = held_by_rank(template, "The template").local
+    made = (
+        new_tensor(local.shape, dtype, local.device) if local.is_contiguous() else torch.empty_like(local, dtype=dtype)
+    )
+    if not isinstance(template, DTensor):
+        return made
+    mesh, placements = template.device_mesh, template.placements
+    return DTensor.from_local(made, mesh, placements, shape=template.shape, stride=template.stride())
+
+
+def new_sharded(shape: Shape, dtype: torch.dtype, description: dict[str, Any], meshes: Sequence[DeviceMesh]) -> Any:
+    """An empty DTensor on the live mesh that is most like the saved one; None if no mesh fits."""
+    dims = description["dims"]
+    fitting = [mesh for mesh in meshes if mesh.ndim == len(dims) and mesh.get_coordinate() is not None]
+    if not fitting:
+        return None
+    mesh = max(fitting, key=lambda mesh: list(mesh.mesh_dim_names or ()) == description["mesh"])
+    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+    local_shape = _lengths(_runs(shape, _splits(mesh, placements) or ()))
+    local = new_tensor(local_shape, dtype, torch.device(mesh.device_type))
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)

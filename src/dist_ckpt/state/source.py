@@ -1,0 +1,217 @@
+"""What one rank needs from a checkpoint. Collecting it changes no live object."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from dist_ckpt.errors import StateMismatchError, UnsupportedStateError
+from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.format.tree import Tree, tensor_nodes
+from dist_ckpt.state import sharding
+from dist_ckpt.state.capture import identity
+from dist_ckpt.state.decode import decode
+from dist_ckpt.state.sharding import Held
+from dist_ckpt.state.tensors import CPU, accelerator, new_tensor, same_bits, torch_dtype
+
+# Chooses the tensor that a node of a value becomes, and asks the source to fill it.
+Placer = Callable[[Tree, StoredTensor], torch.Tensor]
+
+
+class Request(NamedTuple):
+    stored: StoredTensor
+    held: Held
+    live: bool  # a live tensor may not be written to until every rank has verified its data
+
+
+@dataclass
+class Pending:
+    """A value that exists once the tensors have been read."""
+
+    value: Any = None
+
+
+@dataclass
+class Findings:
+    """All that the objects of one restore ask for and notice."""
+
+    requests: list[Request] = field(default_factory=list)
+    after_read: list[Callable[[], None]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)
+    settled: set[str] = field(default_factory=set)  # objects whose stored keys need no further account
+    reset: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    cast: list[str] = field(default_factory=list)
+    reseeded: list[str] = field(default_factory=list)
+    borrowed: dict[str, int] = field(default_factory=dict)
+
+
+class Source:
+    def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int, allow_cast: bool) -> None:
+        self.checkpoint, self.rank, self.world_size, self.allow_cast = checkpoint, rank, world_size, allow_cast
+        self.resized = world_size != checkpoint.summary.world_size
+        self.findings = Findings()
+        self.meshes: list[DeviceMesh] = []
+        self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
+        self.saved_rank: int | None = None if self.resized else rank
+        self._is_chosen = False
+        self._placed: dict[tuple[str, int | None], torch.Tensor] = {}
+        self._filled: dict[Hashable, tuple[StoredTensor, torch.Tensor]] = {}
+        self._taken: dict[int, list[tuple[int, int]]] = {}
+
+    def as_rank(self, rank: int) -> Source:
+        """A view that reads what `rank` saved, on purpose."""
+        view = copy.copy(self)
+        view.saved_rank, view._is_chosen = rank, True
+        return view
+
+    def has_value(self, key: str) -> bool:
+        return key in self.checkpoint.contents.values or key in self.checkpoint.contents.per_rank_values
+
+    def has_tensor(self, key: str) -> bool:
+        return key in self.checkpoint.contents.tensors or key in self.checkpoint.contents.per_rank_tensors
+
+    def tree(self, key: str) -> Tree:
+        self._note(key, self.checkpoint.value_sources(key))
+        return self.checkpoint.value(key, self.saved_rank)
+
+    def stored(self, key: str) -> StoredTensor:
+        self._note(key, self.checkpoint.tensor_sources(key))
+        return self.checkpoint.tensor(key, self.saved_rank)
+
+    def value(self, key: str, place: Placer | None = None, objects: Mapping[str, object] | None = None) -> Pending:
+        return self.subtree(key, self.tree(key), place, objects)
+
+    def subtree(
+        self, key: str, tree: Tree, place: Placer | None = None, objects: Mapping[str, object] | None = None
+    ) -> Pending:
+        for node in tensor_nodes(tree):
+            slot = (node["key"], self.saved_rank)
+            if slot not in self._placed:  # a tensor with several names stays one tensor
+                self._placed[slot] = (place or self.new)(node, self.stored(node["key"]))
+        pending = Pending()
+
+        def build() -> None:
+            pending.value = decode(tree, key, lambda node: self._placed[node["key"], self.saved_rank], objects)
+
+        self.findings.after_read.append(build)
+        return pending
+
+    def overwrite(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
+        """Ask for a live tensor to be restored in place."""
+        held = sharding.held_by_rank(tensor, name)
+        self._placed.setdefault((stored.key, self.saved_rank), tensor)
+        if held.shape != stored.shape:
+            self.findings.problems.append(f"{name} has shape {stored.shape} in the checkpoint and {held.shape} here.")
+        elif held.local.is_conj() or held.local.is_neg():
+            self.findings.problems.append(f"{name} is a lazily conjugated view here. Call resolve_conj() on it.")
+        elif self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
+            earlier, _ = self._filled.setdefault(identity(tensor, held), (stored, tensor))
+            if earlier is stored:
+                self.findings.requests.append(Request(stored, _without_repeats(held), live=True))
+                self._take(tensor)
+            elif earlier.key != stored.key:
+                self._require_equal(name, earlier, stored, tensor)
+        return tensor
+
+    def may_cast(self, name: str, saved: torch.dtype, live: torch.dtype) -> bool:
+        if saved != live and self.allow_cast:
+            self.findings.cast.append(name)
+        elif saved != live:
+            self.findings.problems.append(f"{name} is {saved} in the checkpoint and {live} here; see allow_cast=True.")
+        return saved == live or self.allow_cast
+
+    def reuse(self, node: Tree, stored: StoredTensor, live: torch.Tensor | None) -> torch.Tensor | None:
+        """`live`, to be restored in place, if it is just like the stored tensor and nothing else uses its memory."""
+        if (
+            live is not None
+            and (tuple(live.shape), live.dtype) == (stored.shape, torch_dtype(stored.dtype))
+            and live.requires_grad == bool(node.get("requires_grad"))
+            and live.grad_fn is None
+            and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or 0 in live.stride())
+            and self._take(live)
+        ):
+            return self.overwrite(stored.key, stored, live)
+        return None
+
+    def new(
+        self, node: Tree, stored: StoredTensor, like: torch.Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """Ask for a new tensor. `like` decides its sharding if the shapes match, and an accelerator either way."""
+        dtype = dtype or torch_dtype(stored.dtype)
+        if like is not None and like.is_meta:
+            like = None
+        tensor = None
+        if like is not None and tuple(like.shape) == stored.shape and (isinstance(like, DTensor) or not like.is_cpu):
+            tensor = sharding.new_like(like, dtype)
+        elif "sharded" in node:
+            meshes = [like.device_mesh] if isinstance(like, DTensor) else self.meshes
+            if like is None or isinstance(like, DTensor) or tuple(like.shape) != stored.shape:
+                tensor = sharding.new_sharded(stored.shape, dtype, node["sharded"], meshes)
+        if tensor is None:
+            device = accelerator() if node.get("accelerator") else CPU
+            tensor = new_tensor(stored.shape, dtype, device if like is None or like.is_cpu else like.device)
+        self.fill(stored, tensor)
+        if node.get("parameter"):
+            return torch.nn.Parameter(tensor, bool(node.get("requires_grad")))
+        return tensor.requires_grad_() if node.get("requires_grad") else tensor
+
+    def fill(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
+        """Ask for a tensor that nothing else can see yet to be filled."""
+        self.findings.requests.append(Request(stored, sharding.held_by_rank(tensor, stored.key), live=False))
+        return tensor
+
+    def reserve(self, tensor: torch.Tensor) -> None:
+        """Keep other objects from restoring into a module's tensor."""
+        with contextlib.suppress(UnsupportedStateError):  # reported if that module is restored
+            self._take(tensor)
+
+    def _take(self, tensor: torch.Tensor) -> bool:
+        """Note that a live tensor's memory is spoken for. False if some of it already was."""
+        if isinstance(tensor, DTensor) and not any(mesh is tensor.device_mesh for mesh in self.meshes):
+            self.meshes.append(tensor.device_mesh)
+        local = sharding.held_by_rank(tensor, "A live tensor").local
+        if not local.numel():
+            return True
+        start = local.data_ptr()
+        reach = sum((size - 1) * stride for size, stride in zip(local.shape, local.stride(), strict=True))
+        stop = start + (reach + 1) * local.element_size()
+        ranges = self._taken.setdefault(local.untyped_storage().data_ptr(), [])
+        if any(start < other_stop and other_start < stop for other_start, other_stop in ranges):
+            return False
+        ranges.append((start, stop))
+        return True
+
+    def _note(self, key: str, sources: list[int] | None) -> None:
+        self.findings.used.add(key)
+        if sources is not None and not self._is_chosen and (self.resized or sources[self.rank] < 0):
+            self.findings.borrowed[key] = next(source for source in sources if source >= 0)
+
+    def _require_equal(self, name: str, first: StoredTensor, second: StoredTensor, like: torch.Tensor) -> None:
+        copies = [self.fill(one, sharding.new_like(like, torch_dtype(one.dtype))) for one in (first, second)]
+
+        def check() -> None:
+            if not same_bits(*(sharding.held_by_rank(one, name).local for one in copies)):
+                raise StateMismatchError(
+                    f"{name} and {first.key} are one tied tensor here, but differ in the checkpoint. Untie them."
+                )
+
+        self.findings.after_read.append(check)
+
+
+def _without_repeats(held: Held) -> Held:
+    """An expanded tensor, such as position ids, can be written only through its first row."""
+    local = held.local
+    if 0 not in local.stride() or len(held.parts) != 1 or local.shape != held.shape:
+        return held
+    sizes = tuple(size if stride else 1 for size, stride in zip(local.shape, local.stride(), strict=True))
+    box = held.parts[0].box._replace(sizes=sizes)
+    return Held(local[tuple(slice(size) for size in sizes)], held.shape, (sharding.Part(box, box),))

@@ -1,0 +1,120 @@
+"""Anything with `state_dict` and `load_state_dict`."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from dist_ckpt.errors import StateMismatchError, some
+from dist_ckpt.format.checkpoint import StoredTensor
+from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.format.tree import Tree
+from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.source import Source
+from dist_ckpt.state.tensors import torch_dtype
+
+
+class StatefulAdapter(Adapter):
+    kind = "stateful"
+    order = 3
+
+    def capture(self, out: Capture) -> None:
+        out.add_value(self.key, self.obj.state_dict())
+
+    def prepare(self, source: Source) -> Apply:
+        like = self._live_tensors()
+        at_risk: dict[str, torch.dtype] = {}
+
+        def place(node: Tree, stored: StoredTensor) -> torch.Tensor:
+            template = like.get(stored.key)
+            if template is not None and template.dtype != torch_dtype(stored.dtype) and not source.allow_cast:
+                at_risk[stored.key] = torch_dtype(stored.dtype)
+            return source.new(node, stored, template)
+
+        pending = source.value(self.key, place)
+        source.findings.after_read.append(lambda: self.check(pending.value))
+
+        def apply() -> None:
+            self.load_plain(pending.value)
+            # Only now can we tell whether the object takes the saved tensor or copies it into its own.
+            now = self._live_tensors() if at_risk else {}
+            if cast := [key for key, dtype in at_risk.items() if key in now and now[key].dtype != dtype]:
+                raise StateMismatchError(f"it cast {some(cast)} to another dtype; see allow_cast=True")
+
+        return apply
+
+    def check(self, state: Any) -> None:
+        """Refuse, before anything changes, a state that the object would choke on or ignore."""
+        if isinstance(self.obj, torch.amp.GradScaler) and bool(state) != self.obj.is_enabled():
+            was = "enabled" if state else "disabled"
+            raise StateMismatchError(f"{self.key} was {was} when saved. Build it alike, or leave it out with only=.")
+
+    def load_plain(self, value: Any) -> None:
+        self.obj.load_state_dict(value)
+
+    def _live_tensors(self) -> dict[str, torch.Tensor]:
+        with contextlib.suppress(Exception):  # an object that has not run yet may have no state to show
+            return dense_tensors(self.obj.state_dict(), self.key)
+        return {}
+
+
+class SchedulerAdapter(StatefulAdapter):
+    """A scheduler's `load_state_dict` accepts anything, so the checks are ours."""
+
+    kind = "scheduler"
+
+    def entry(self) -> ObjectEntry:
+        return ObjectEntry(self.kind, type(self.obj).__name__)
+
+    def check(self, state: Any) -> None:
+        saved, live = _outline(state), _outline(self.obj.state_dict())
+        if saved != live:
+            raise StateMismatchError(
+                f"{self.key} was saved for {saved} parameter groups, and is built for {live} here (a list stands "
+                "for inner schedulers). Build it as it was, or leave it out with only=."
+            )
+
+
+def _outline(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return None
+    if "_schedulers" in state:
+        return [_outline(inner) for inner in state["_schedulers"]]
+    return len(state["base_lrs"]) if "base_lrs" in state else None
+
+
+class TorchdataLoaderAdapter(StatefulAdapter):
+    """torchdata's StatefulDataLoader draws from the global RNG whenever it makes an iterator."""
+
+    def load_plain(self, value: Any) -> None:
+        self.obj.load_state_dict(value)
+        self.obj.state_dict()  # makes the iterator now, before the RNG is restored; the next iter() takes it over
+
+    def _live_tensors(self) -> dict[str, torch.Tensor]:
+        return {}
+
+
+class DataPosition(ABC):
+    """A place in the data that is the same on all ranks."""
+
+    @abstractmethod
+    def _check_state(self, state: Any) -> None:
+        """Raise `StateMismatchError` unless `load_state_dict` would resume exactly."""
+
+    @abstractmethod
+    def _data_parallel_place(self) -> tuple[int, int]:
+        """This process's data-parallel rank and size."""
+
+
+class DataAdapter(StatefulAdapter):
+    kind = "data"
+
+    def capture(self, out: Capture) -> None:
+        out.add_value(self.key, self.obj.state_dict(), Role.SHARED)
+
+    def check(self, state: Any) -> None:
+        self.obj._check_state(state)

@@ -1,0 +1,37 @@
+import tests.support.environment  # noqa: F401  # isort: skip
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import s3
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"S3 server for these tests: {s3.SERVER}")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with s3.s3_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3_location(s3_endpoint):
+    return s3.new_s3_location()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return str(tmp_path / "run")
+
+
+@pytest.fixture(params=["disk", "s3"])
+def location(request):
+    """A new run, once on disk and once on the S3 server."""
+    return request.getfixturevalue("run" if request.param == "disk" else "s3_location")
