@@ -1,0 +1,99 @@
+"""Printing. Stored and typed text passes through `inert`, and none of it is ever read as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TextIO
+
+_UNITS = ("B", "kB", "MB", "GB", "TB")
+_AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+_WIDEST_PADDING = 72  # one very long name must not push every row off the screen
+
+
+def inert(text: object) -> str:
+    """One line that a terminal shows and does not obey: control characters become escapes."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(*lines: object) -> None:
+    _write(sys.stdout, map(inert, lines))
+
+
+def complain(*lines: object) -> None:
+    _write(sys.stderr, map(inert, lines))
+
+
+def say_json(document: object, *, one_line: bool = False) -> None:
+    """Strict JSON in ASCII. NaN and the infinities, which JSON lacks, become "nan", "inf" and "-inf"."""
+    _write(sys.stdout, [json.dumps(_finite(document), indent=None if one_line else 2).replace("\x7f", "\\u007f")])
+
+
+def table(rows: Sequence[Sequence[object]], right: Iterable[int] = (), indent: str = "") -> list[str]:
+    """Aligned lines. `right` numbers the columns that are aligned to the right."""
+    cells, right = [[inert(cell) for cell in row] for row in rows], set(right)
+    widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in zip(*cells, strict=True)]
+    pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
+    return [
+        (indent + "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))).rstrip()
+        for row in cells
+    ]
+
+
+def size_text(size: int) -> str:
+    power = next((power for power in range(len(_UNITS)) if size < 999.95 * 1000**power), len(_UNITS) - 1)
+    return f"{size / 1000**power:.1f} {_UNITS[power]}" if power else f"{size} B"
+
+
+def age_text(seconds: float) -> str:
+    return next((f"{int(seconds // length)} {unit}" for length, unit in _AGES if seconds >= length), "0 s")
+
+
+def time_text(timestamp: float) -> str:
+    return datetime.datetime.fromtimestamp(timestamp, datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with each count of bytes done. The bar shows only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich import console, progress  # slow to import
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    screen = console.Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
+    with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(inert(label), total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def _write(stream: TextIO, lines: Iterable[str]) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write("".join(f"{line}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(child) for child in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
