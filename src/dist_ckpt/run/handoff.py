@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import msgspec
 
 from dist_ckpt.errors import UsageError
 from dist_ckpt.events import log
+from dist_ckpt.format.manifest import Summary
 from dist_ckpt.run.catalog import Catalog
 from dist_ckpt.run.history import History
 from dist_ckpt.run.search import reachable
@@ -24,33 +26,48 @@ class Handoff(msgspec.Struct, frozen=True):
     preempted_file: str = ""  # torchrun hides its workers' exit code, so they say it here
     step: int | None = None
     after_generation: int = 0  # a rollback to `step` counts as done only if a later generation did it
+    backup: str | None = None
+    run_id: str | None = None
 
     @staticmethod
     def from_environment() -> Handoff | None:
         text = os.environ.get(VARIABLE)
         try:
-            return msgspec.json.decode(text, type=Handoff) if text else None
-        except msgspec.MsgspecError as error:
+            return msgspec.convert(json.loads(text), Handoff) if text else None
+        except (ValueError, msgspec.MsgspecError) as error:
             raise UsageError(f"{VARIABLE} is for `dist-ckpt resume` to set; unset it. ({error})") from None
 
+    def expecting(self, summary: Summary) -> Handoff:
+        return msgspec.structs.replace(self, has_checkpoint=True, run_id=summary.run_id)
+
     def environment(self) -> dict[str, str]:
-        return {VARIABLE: msgspec.json.encode(self).decode(), "DIST_CKPT_RUN": self.run}
+        backup = {"DIST_CKPT_BACKUP": self.backup} if self.backup else {}
+        return {VARIABLE: json.dumps(msgspec.to_builtins(self)), "DIST_CKPT_RUN": self.run, **backup}
 
     def steer(self, stores: list[Store]) -> int | None:
-        """For a job's run and backup: the step to roll back to, if any. Refuses a job that opened another run."""
-        if any(self._is_about(store) for store in stores):
-            return self.pending_step(reachable(stores))
-        problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {stores[0].url}."
-        is_empty = not any(History([Catalog(store)]).newest_commits() for store in reachable(stores))
-        if self.step is not None or (self.has_checkpoint and is_empty):
-            raise UsageError(f"{problem} Give both the same location; the script can read it from DIST_CKPT_RUN.")
-        log.warning("%s", problem)
-        return None
-
-    def _is_about(self, store: Store) -> bool:
-        return store.url == self.run or (
-            store.url.startswith("/") and Path(store.url).resolve() == Path(self.run).resolve()
-        )
+        """For a job's run and backup: the step to roll back to, if any. Refuses a job that would miss the plan."""
+        answering = reachable(stores)
+        history = History([Catalog(store) for store in answering])
+        lost_checkpoint = self.has_checkpoint and answering == stores and not history.newest_commits()
+        if not any(_is_at(store, self.run) for store in stores):
+            problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {stores[0].url}."
+            latest = history.latest_summary()
+            is_copy = latest is not None and latest.run_id == self.run_id
+            if self.step is not None or lost_checkpoint or is_copy:
+                raise UsageError(f"{problem} Give both the same location; the script can read it from DIST_CKPT_RUN.")
+            log.warning("%s", problem)  # a script may keep a second run
+            return None
+        if self.backup and not any(_is_at(store, self.backup) for store in stores):
+            raise UsageError(
+                f"`dist-ckpt resume` was given the backup {self.backup}, which the script does not use. "
+                "Pass it as backup_to=; the script can read it from DIST_CKPT_BACKUP."
+            )
+        if lost_checkpoint:
+            raise UsageError(
+                f"`dist-ckpt resume` saw a checkpoint in {self.run}, and the job sees none. "
+                "Check that both use the same server and credentials."
+            )
+        return self.pending_step(answering)
 
     def pending_step(self, stores: list[Store]) -> int | None:
         """The step to roll back to, unless the run's history has obeyed this request already."""
@@ -67,3 +84,7 @@ class Handoff(msgspec.Struct, frozen=True):
                 os.unlink(self.preempted_file)
             else:
                 Path(self.preempted_file).write_text(str(step))
+
+
+def _is_at(store: Store, url: str) -> bool:
+    return store.url == url or (store.url.startswith("/") and Path(store.url).resolve() == Path(url).resolve())
