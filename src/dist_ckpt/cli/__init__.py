@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 import traceback
@@ -16,7 +17,9 @@ from dist_ckpt.errors import CheckpointError
 from dist_ckpt.events import log
 from dist_ckpt.version import VERSION
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# Each command, and the name of both its module and its function.
+_COMMANDS = {name: name for name in ("resume", "list", "inspect", "verify", "diff", "backup", "prune", "pin", "export")}
+_COMMANDS["list"] = "listing"
 
 
 def _show_version(asked: bool) -> None:
@@ -25,13 +28,22 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Resume, check, copy and export dist_ckpt checkpoints, in folders or at URLs such as s3://bucket/run."""
+
+
+def build_app(first_word: str = "") -> typer.Typer:
+    """With only the command that `first_word` names, if it names one: the others would slow its start."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_options)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(getattr(module, _COMMANDS[name]))
+    return app
 
 
 class _Warnings(logging.Handler):
@@ -41,10 +53,11 @@ class _Warnings(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command, and exit with its code."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
     warnings = _Warnings(logging.WARNING)
     log.addHandler(warnings)
     try:
-        app(arguments, prog_name="dist-ckpt")
+        build_app(arguments[0] if arguments else "")(arguments, prog_name="dist-ckpt")
     except (CheckpointError, OSError) as error:
         complain(f"error: {error}")
         sys.exit(exit_for(error))

@@ -9,7 +9,7 @@ from dist_ckpt import errors
 
 class Exit(enum.IntEnum):
     OK = 0
-    DIFFERENT = 1
+    FOUND = 1  # differences, or NaN and inf
     USAGE = 2
     NOT_FOUND = 3
     DAMAGED = 4

@@ -7,7 +7,7 @@ import datetime
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 _UNITS = ("B", "kB", "MB", "GB", "TB")
@@ -58,6 +58,12 @@ def age_text(seconds: float) -> str:
 
 def time_text(timestamp: float) -> str:
     return datetime.datetime.fromtimestamp(timestamp, datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def metrics_text(metrics: Mapping[str, object]) -> str:
+    return " ".join(
+        f"{name}={f'{value:.6g}' if isinstance(value, float) else value}" for name, value in metrics.items()
+    )
 
 
 def count_text(count: int, noun: str) -> str:
