@@ -63,3 +63,11 @@ def all_present(files: Mapping[str, int], visible: Mapping[str, int]) -> bool:
 def publish(folder: Store, manifest: bytes) -> None:
     if not folder.create(MANIFEST, manifest):
         raise StorageError(f"{folder.url} already holds another checkpoint, which was left as it is.")
+
+
+def withdraw_if_swept(folder: Store, reports: Sequence[ShardReport]) -> None:
+    """For a fenced job: take back a manifest that came after its successor had swept the files away."""
+    visible = folder.sizes()
+    if not all(all_present(report.files, visible) for report in reports):
+        folder.delete(MANIFEST)
+        folder.remove_folder("")

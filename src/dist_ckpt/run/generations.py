@@ -33,17 +33,29 @@ def read_claim(run: Store, generation: int) -> Claim | None:
         return None
 
 
-def claim_generation(run: Store, generation: int, claim: Claim) -> None:
+def claim_generation(run: Store, generation: int, claim: Claim) -> bool:
+    """Returns whether the store guards the claim. If not, a rival can overwrite it: see `check_owner`."""
     path, data = generation_path(generation), seal(claim)
+    # Looking first narrows the race to a moment on a store that would let the create through.
+    if highest_generation(run) >= generation and read_claim(run, generation) != claim:
+        raise _fenced(run, generation)
     if not run.create(path, data):
         raise _fenced(run, generation)
     check_fence(run, generation)
-    if not run.honours_create(path, data):
-        log.warning(
-            "%s ignores create-if-absent. Checkpoints are still whole or invisible, but two jobs that start at the "
-            "same moment may both write to this run. Make sure that only one does.",
-            run.url,
-        )
+    if run.honours_create(path, data):
+        return True
+    log.warning(
+        "%s ignores create-if-absent, so two jobs that start at the same moment may both write to this run and "
+        "damage each other's checkpoints. Make sure that only one does.",
+        run.url,
+    )
+    return False
+
+
+def check_owner(run: Store, generation: int, job_id: str) -> None:
+    claim = read_claim(run, generation)
+    if claim is not None and claim.job_id != job_id:
+        raise _fenced(run, generation)
 
 
 def check_fence(run: Store, generation: int) -> None:

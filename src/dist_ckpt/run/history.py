@@ -10,6 +10,7 @@ from dist_ckpt.format.manifest import BestRule, Lineage, Summary
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run.catalog import Catalog, Entry
 from dist_ckpt.run.generations import read_claim
+from dist_ckpt.storage.threads import map_parallel
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,26 @@ class History:
         self._listed = sorted(listed, key=lambda item: item[0], reverse=True)  # stable: the run before its backup
         self._catalogs = catalogs
         self.ids = [found for found, _ in self._listed]
+        self._absent: set[tuple[CheckpointId, Catalog]] = set()  # read, and found without a manifest
 
     def commits(self, step: int | None = None) -> Iterator[Entry]:
         """Newest first. A checkpoint that is in two stores comes twice."""
-        entries = (catalog.entry(found) for found, catalog in self._listed if step in (None, found.step))
+        entries = (self._entry(listed) for listed in self._listed if step in (None, listed[0].step))
         return (entry for entry in entries if entry.committed)
+
+    def was_overtaken(self) -> bool:
+        """Whether a folder that had no manifest may have lost it to a live job's retention since the listing.
+
+        What was read then makes an old checkpoint, or none, look like the latest. Retention deletes only after a
+        newer commit, so that commit is looked for: oldest first, and then among folders that are new.
+        """
+        oldest = None
+        for found, catalog in sorted(self._absent, key=lambda item: item[0]):
+            if not catalog.entry(found).committed:
+                oldest = oldest or found
+            elif oldest is not None and found > oldest:
+                return True
+        return oldest is not None and any(found > oldest for found in set(History(self._catalogs).ids) - set(self.ids))
 
     def newest_commits(self) -> list[Entry]:
         """The commits down to the first that can be read."""
@@ -90,6 +106,12 @@ class History:
         chosen = self._at_step(which, line) if isinstance(which, int) else self._best(line)
         yield from (entry for entry in self.commits(chosen.step) if entry.id == chosen)
 
+    def _entry(self, listed: tuple[CheckpointId, Catalog]) -> Entry:
+        entry = listed[1].entry(listed[0])
+        if not entry.committed:
+            self._absent.add(listed)
+        return entry
+
     def _at_step(self, step: int, line: Line) -> CheckpointId:
         found = [entry.id for entry in self.commits(step)]
         if not found:
@@ -98,7 +120,8 @@ class History:
         return max(found, key=lambda one: (one in line, one))
 
     def _best(self, line: Line) -> CheckpointId:
-        entries = [entry for catalog in self._catalogs for entry in catalog.entries() if entry.id in line]
+        listed = [item for item in self._listed if item[0] in line]
+        entries = map_parallel(self._entry, listed, self._catalogs[0].run.readers)
         sound = {entry.id: entry.summary for entry in entries if entry.summary}
         latest = sound[max(sound)] if sound else None
         rule = latest.best_rule if latest else None

@@ -15,10 +15,10 @@ from dist_ckpt.format.manifest import BestRule, Contents, Manifest, Metric, Prov
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run import commit
 from dist_ckpt.run.catalog import Catalog, is_checkpoint_folder
-from dist_ckpt.run.generations import Claim, check_fence, claim_generation, highest_generation, read_claim
+from dist_ckpt.run.generations import Claim, check_fence, check_owner, claim_generation, highest_generation, read_claim
 from dist_ckpt.run.history import History, Line
 from dist_ckpt.run.retention import Keep, apply_retention
-from dist_ckpt.run.search import BACKUP_PROBE_SECONDS, check_same_run
+from dist_ckpt.run.search import BACKUP_PROBE_SECONDS, check_same_run, newest_commits
 from dist_ckpt.storage import Store
 
 _CLEANUP_SECONDS = 3.0
@@ -51,6 +51,8 @@ class Job:
         self._missed_backup = backup is not None and self._backup is None
         self._job_id = uuid.uuid4().hex
         self._claim: Claim | None = None
+        self._unconfirmed: Claim | None = None  # a claim that failed, and may have been written all the same
+        self._is_claim_guarded = True
         self._attempt = 0
         self._has_restored = False
         self._rollback: int | None = None
@@ -62,12 +64,9 @@ class Job:
 
     def continue_from(self, summary: Summary | None, rollback: int | None = None) -> None:
         """Note a full restore. Going back within a job starts a new generation, which records the branch."""
-        if summary != self.head:
+        if summary != self.head or self._unsettled:
             self._claim = None
         self.head, self._has_restored = summary, True
-        if summary is not None and self._missed_backup:
-            # The backup was out of reach when the job began, and may have shown a later generation since.
-            self.generation = max(self.generation, summary.generation)
         self._rollback = summary.rollback if summary and rollback is None else rollback
 
     def claim(self) -> Claim:
@@ -77,8 +76,22 @@ class Job:
             previous = self.head or latest or read_claim(self.run, self.generation)
             run_id = previous.run_id if previous else self._job_id
             claim = Claim(self._job_id, run_id, self.line.lineage)
-            claim_generation(self.run, self.generation + 1, claim)
-            self._claim, self.generation, self._attempt = claim, self.generation + 1, 0
+            if self._missed_backup and self.head and self.head.generation > highest_generation(self.run):
+                self.generation = self.head.generation  # from a backup that was out of reach when the job began
+            if (
+                self._unconfirmed not in (None, claim)
+                and read_claim(self.run, self.generation + 1) == self._unconfirmed
+            ):
+                self.generation += 1
+            self._unconfirmed = claim
+            self._is_claim_guarded = claim_generation(self.run, self.generation + 1, claim)
+            self._claim, self._unconfirmed, self.generation, self._attempt = claim, None, self.generation + 1, 0
+            if latest and latest.id not in self.line:
+                log.warning(
+                    "This job goes on from %s, so its saves will supersede %s.",
+                    f"step {self.head.step}" if self.head else "the beginning",
+                    self.run.url_of(latest.id.folder),
+                )
         return self._claim
 
     def begin(self, step: int) -> tuple[CheckpointId, str]:
@@ -127,14 +140,19 @@ class Job:
             best_value=None if best is None else float(best),
         )
         manifest = seal(Manifest(summary, contents, [report.checksum for report in reports], config, provenance))
-        check_fence(self.run, found.generation)
+        self._check_fence()
         self._unsettled.add(found)
         commit.publish(folder, manifest)
-        self._unsettled.remove(found)
+        self._unsettled.clear()  # whatever became of earlier attempts, this one supersedes them
         self._catalog.remember(summary)
         self.head = summary
-        # A successor may have chosen its starting point before this commit, so it must not be acknowledged.
-        check_fence(self.run, found.generation)
+        try:
+            # A successor may have chosen its starting point before this commit, so it must not be acknowledged.
+            self._check_fence()
+        except FencedError:
+            with contextlib.suppress(StorageError):
+                commit.withdraw_if_swept(folder, reports)
+            raise
         return summary
 
     def tidy(self) -> None:
@@ -155,7 +173,18 @@ class Job:
         """
         with contextlib.suppress(StorageError):
             catalog = self._catalog.with_deadline(_CLEANUP_SECONDS)
+            if not self._is_claim_guarded:
+                check_owner(catalog.run, self.generation, self._job_id)
             apply_retention(catalog, Keep(), self._report, self.generation, self._unsettled)
+            # The last commit's retention may have been cut short. On a disk with room for just one more checkpoint,
+            # no save would ever succeed and finish it.
+            if self.head and not self._unsettled and self.head == History([catalog]).latest_summary():
+                apply_retention(catalog, self._keep, self._report, self.generation)
+
+    def _check_fence(self) -> None:
+        check_fence(self.run, self.generation)
+        if not self._is_claim_guarded:
+            check_owner(self.run, self.generation, self._job_id)
 
     def _best_value(self) -> float | None:
         return self.head.best_value if self.head and _same_metric(self.head.best_rule, self.best_rule) else None
@@ -166,13 +195,13 @@ class Job:
                 f"{self.run.url} is one checkpoint, not a run, and is never written to. "
                 "Give a new location, and load this one with restore(source=...)."
             )
-        commits = History([self._catalog]).newest_commits()
+        commits = newest_commits(self._catalog)
         if self._backup is not None:
             with contextlib.suppress(StorageError):
                 check_same_run(self.run, self._backup)
-                commits += History([Catalog(self._backup)]).newest_commits()
+                commits += newest_commits(Catalog(self._backup))
         latest = max((entry.summary for entry in commits if entry.summary), key=lambda one: one.id, default=None)
-        if self._start_over:
+        if self._start_over and self.head is None:
             return latest
         if commits and not self._has_restored:
             raise UsageError(

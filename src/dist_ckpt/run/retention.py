@@ -105,12 +105,16 @@ def apply_retention(
     """Delete what `choose_deletions` names. What fails is returned, and is chosen again next time."""
     pins.drop_dead_marks(catalog.run, pins.Marks(catalog.run), generation)
     failures = []
+    patience = catalog.run.deadline / 2  # a silent store must cost one deadline, not one for each folder
     for entry in choose_deletions(catalog, keep, generation, spare):
         started = time.monotonic()
         try:
             freed = delete_entry(catalog, entry, pins.job_owner(generation) if generation else None)
         except StorageError as error:
             failures.append(error)
+            patience -= time.monotonic() - started
+            if patience < 0:
+                break
             continue
         if freed is not None:
             detail = "" if entry.committed else "an attempt that was never committed"
@@ -137,5 +141,7 @@ def delete_entry(catalog: Catalog, entry: Entry, owner: str | None = None) -> in
     if MANIFEST in sizes:  # committed since the listing
         return None
     map_parallel(folder.delete, list(sizes), folder.writers)
+    if sizes and not entry.committed:
+        folder.delete(MANIFEST)  # a fenced job may have published it just now, over files that are gone
     run.remove_folder(entry.id.folder)
     return sum(sizes.values()) if sizes or entry.committed else None

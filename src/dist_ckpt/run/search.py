@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from dist_ckpt.errors import (
     CheckpointError,
@@ -16,7 +16,7 @@ from dist_ckpt.errors import (
 from dist_ckpt.events import Event, log
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.format.names import MANIFEST
-from dist_ckpt.run.catalog import Catalog, is_checkpoint_folder
+from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
 from dist_ckpt.run.history import History
 from dist_ckpt.storage import Store
 
@@ -101,33 +101,61 @@ class Search:
             )
 
     def _offer_from(self, stores: list[Store]) -> Iterator[Checkpoint]:
+        catalogs = [Catalog(store) for store in stores]
         earlier = None
         for _ in range(_MAX_LISTINGS):
-            history = History([Catalog(store) for store in stores])
-            for entry in history.candidates(self._which):
-                if any(event.location == entry.folder.url for event in self.skipped):
-                    continue
-                try:
-                    checkpoint = entry.open()
-                except MissingFileError:
-                    break
-                except CorruptCheckpointError as error:
-                    self._rejected = error
+            history = History(catalogs)
+            try:
+                for entry in history.candidates(self._which):
+                    if any(event.location == entry.folder.url for event in self.skipped):
+                        continue
+                    if history.was_overtaken():
+                        break
+                    if not (yield from self._try(entry)):
+                        for catalog in catalogs:
+                            catalog.forget(entry.id)
+                        break
                 else:
-                    yield checkpoint
-                if MANIFEST not in entry.folder.names():
-                    break  # overtaken by retention
-                self.skipped.append(Event("skipped", entry.id.step, entry.folder.url, detail=str(self._rejected)))
-            else:
-                # A live job may have committed one checkpoint and deleted another between our reads, so
-                # "nothing" is believed only when two listings agree.
-                if history.ids == earlier:
-                    return
-                earlier = history.ids
-        raise StorageError(
-            f"Checkpoints in {self._location.url} are deleted faster than they can be read. "
-            "Pin one, or raise the writing job's keep_last."
-        )
+                    # A listing is no snapshot, so "nothing" is believed only when two agree.
+                    if history.ids == earlier and not history.was_overtaken():
+                        return
+                    earlier = history.ids
+            except CheckpointNotFoundError:
+                if not history.was_overtaken():
+                    raise
+        raise _outrun(self._location)
+
+    def _try(self, entry: Entry) -> Generator[Checkpoint, None, bool]:
+        """Goes on only if the checkpoint did not load: True if it is damaged, False if retention took it."""
+        try:
+            checkpoint = entry.open()
+        except MissingFileError:
+            return False
+        except CorruptCheckpointError as error:
+            self._rejected = error
+        else:
+            yield checkpoint
+        if MANIFEST not in entry.folder.names():
+            return False
+        self.skipped.append(Event("skipped", entry.id.step, entry.folder.url, detail=str(self._rejected)))
+        return True
+
+
+def newest_commits(catalog: Catalog) -> list[Entry]:
+    """`History.newest_commits`, also beside a job whose retention is deleting."""
+    for _ in range(_MAX_LISTINGS):
+        history = History([catalog])
+        commits = history.newest_commits()
+        if not history.was_overtaken():
+            return commits
+    raise _outrun(catalog.run)
+
+
+def _outrun(run: Store) -> StorageError:
+    return StorageError(
+        f"Checkpoints in {run.url} are deleted faster than they can be read. "
+        "Pin one, or raise the writing job's keep_last."
+    )
 
 
 def find_checkpoint(location: Store, which: str | int = "latest", backup: Store | None = None) -> Checkpoint:
