@@ -1,0 +1,1 @@
+"""The fault campaign: `python -m tests.campaign --help`. docs/reliability.md gives the method."""

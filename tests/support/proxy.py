@@ -1,0 +1,144 @@
+"""A loopback proxy in front of the test S3 server, which misbehaves on request."""
+
+import contextlib
+import http.client
+import http.server
+import math
+import re
+import socket
+import struct
+import threading
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+ALWAYS = math.inf
+
+_CODES = {
+    403: "AccessDenied",
+    409: "ConditionalRequestConflict",
+    500: "InternalError",
+    501: "NotImplemented",
+    503: "SlowDown",
+    507: "XMinioStorageFull",
+}
+
+
+@dataclass
+class Rule:
+    """What to do with the next `times` requests whose "METHOD /path?query" matches `pattern`.
+
+    `action` is an HTTP status, or one of:
+      "reset"       close the connection without passing the request on
+      "silence"     never answer
+      "lost reply"  pass the request on, then close the connection
+      "cut reply"   pass the request on, and close the connection halfway through the body
+    """
+
+    action: int | str
+    pattern: str = ""
+    times: float = 1
+    header: str | None = None  # match only requests that have it
+    hits: int = 0
+
+
+class Proxy:
+    """Use it as a context manager, and give `options` as `storage_options`."""
+
+    def __init__(self, endpoint, on_hit=lambda rule, request: None):
+        self.upstream = urlsplit(endpoint)
+        assert self.upstream.hostname == "127.0.0.1", endpoint
+        self.requests = []
+        self.closed = threading.Event()
+        self._rules, self._on_hit, self._lock = [], on_hit, threading.Lock()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.proxy = self
+        self.options = {"endpoint_url": f"http://127.0.0.1:{self._server.server_port}"}
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.closed.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def add(self, *args, **options):
+        self._rules.append(Rule(*args, **options))
+        return self._rules[-1]
+
+    def heal(self):
+        self._rules = []
+
+    def action_for(self, request, headers):
+        with self._lock:
+            self.requests.append(request)
+            for rule in self._rules:
+                wanted = re.search(rule.pattern, request) and (rule.header is None or rule.header in headers)
+                if wanted and rule.hits < rule.times:
+                    rule.hits += 1
+                    self._on_hit(rule, request)
+                    return rule.action
+        return None
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def server_bind(self):  # without the name look-up
+        self.socket.bind(self.server_address)
+        self.server_port = self.socket.getsockname()[1]
+
+    def handle_error(self, request, client_address):
+        """Clients that give up, or are killed, are the point."""
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        proxy = self.server.proxy
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        action = proxy.action_for(f"{self.command} {self.path}", self.headers)
+        if isinstance(action, int):
+            error = f"<Error><Code>{_CODES[action]}</Code><Message>injected</Message></Error>".encode()
+            self._reply(action, [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
+            return
+        if action == "silence":
+            proxy.closed.wait()
+        elif action != "reset":
+            status, headers, data = self._forward(proxy.upstream, body)
+            if action is None:
+                self._reply(status, headers, data)
+                return
+            if action == "cut reply":
+                self._reply(status, headers, data[: len(data) // 2])
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # RST, not FIN
+        self.connection.close()
+        self.close_connection = True
+
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+    def _forward(self, upstream, body):
+        # The Host header goes on unchanged, because the signature covers it.
+        with contextlib.closing(http.client.HTTPConnection(upstream.hostname, upstream.port)) as server:
+            server.request(self.command, self.path, body, dict(self.headers))
+            reply = server.getresponse()
+            data = reply.read()
+        headers = {name.title(): value for name, value in reply.getheaders()}
+        for name in ("Connection", "Transfer-Encoding"):
+            headers.pop(name, None)
+        if self.command != "HEAD":
+            headers["Content-Length"] = len(data)
+        return reply.status, headers.items(), data
+
+    def _reply(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
