@@ -173,8 +173,8 @@ def _lines(plan: dict[str, Any]) -> list[str]:
 
 def _position_text(position: dict[str, Any]) -> str:
     return (
-        "{name} goes on in epoch {epoch} after {consumed:,} of {length:,} samples, "
-        "in the same global batches of {global_batch_size:,}"
+        "{name!r} goes on in epoch {epoch} after {consumed:,} of {length:,} samples, "
+        "saved with a global batch of {global_batch_size:,}"
     ).format(**position)
 
 

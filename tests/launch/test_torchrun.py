@@ -1,0 +1,86 @@
+"""Preemption, rollback and elasticity under the real torchrun."""
+
+import signal
+
+import pytest
+
+from tests.launch.job import SAVE_EVERY
+from tests.launch.watching import PATIENCE, ROOT, Jobs, send
+from tests.support.ranks import run_ranks
+from tests.support.runs import committed_steps
+from tests.support.s3 import free_ports
+from tests.support.training import Trainer
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+PAST_A_COMMIT = 2 * SAVE_EVERY + 2  # a save begins only when the one before it is committed
+
+
+def uninterrupted(rank, steps):
+    trainer = Trainer("ddp").train(steps)
+    return trainer.batches, trainer.losses
+
+
+def test_signals_commit_and_exit_75_and_a_rollback_happens_once(tmp_path, run):
+    resume = ["dist-ckpt", "resume", run, "--world-size=2"]
+    rollback = [*resume, f"--step={SAVE_EVERY}", "--max-restarts=1", "--"]
+
+    def preempted_at(process):
+        assert process.wait(PATIENCE) == 75
+        step = committed_steps(run)[-1]
+        assert [jobs.last("step", rank)["step"] for rank in range(2)] == [step, step]
+        return step
+
+    with Jobs(tmp_path) as jobs:
+        process = jobs.start([*resume, "--allow-empty", "--"], workers=2)
+        jobs.wait_for_training(process, 2, PAST_A_COMMIT)
+        process.send_signal(signal.SIGTERM)
+        preempted_at(process)
+
+        process = jobs.start(rollback, workers=2)
+        jobs.wait_for_training(process, 2, PAST_A_COMMIT)
+        send(signal.SIGKILL, jobs.last("start", 1)["pid"], *jobs.last("step", 1)["workers"])
+        jobs.wait_for_training(process, 2, 2)
+        send(signal.SIGUSR1, jobs.last("start", 0)["agent"])
+        second = preempted_at(process)
+
+        # The same command again, as after a requeue. This scheduler signals every process.
+        process = jobs.start(rollback, workers=2)
+        jobs.wait_for_training(process, 2, 2)
+        workers = [pid for rank in range(2) for pid in jobs.last("step", rank)["workers"]]
+        assert len(workers) == 4
+        ranks = [jobs.last("start", rank)["pid"] for rank in range(2)]
+        send(signal.SIGUSR1, process.pid, jobs.last("start", 0)["agent"], *ranks, *workers)
+        last = preempted_at(process)
+
+    fresh, rolled_back, restarted, requeued = (step for step, _ in jobs.starts())
+    assert (fresh, rolled_back, requeued) == (0, SAVE_EVERY, second)
+    assert restarted >= 2 * SAVE_EVERY
+    history = jobs.history()
+    for rank, (batches, losses) in enumerate(run_ranks(2, uninterrupted, last)):
+        assert {step: entries[rank]["batch"] for step, entries in history.items()} == batches
+        assert {step: entries[rank]["loss"] for step, entries in history.items()} == losses
+
+
+def test_two_agents_lose_a_node_and_take_one_back(tmp_path, s3_location):
+    settings = {"RDZV_ENDPOINT": f"127.0.0.1:{free_ports()[0]}", "LOCAL_ADDR": "127.0.0.1", "NNODES": "1:2"}
+
+    def node(index):
+        return jobs.start([ROOT / "launch/elastic.sh", s3_location], workers=0, NODE_INDEX=str(index), **settings)
+
+    with Jobs(tmp_path) as jobs:
+        first, second = node(0), node(1)
+        jobs.wait_for_training(first, 2, PAST_A_COMMIT)
+        lost = next(entry for entry in reversed(jobs.log()) if entry.get("node") == "1")
+        send(signal.SIGKILL, lost["agent"], lost["pid"], second.pid)
+        jobs.wait_for_training(first, 1, PAST_A_COMMIT)
+        replacement = node(1)
+        jobs.wait_for_training(first, 2, PAST_A_COMMIT)
+        jobs.finish()
+        assert [first.wait(PATIENCE), replacement.wait(PATIENCE)] == [0, 0]
+
+    starts = jobs.starts()[-3:]  # on a slow machine the first node may have begun alone
+    assert [size for _, size in starts] == [2, 1, 2]
+    assert starts[0][0] < starts[1][0] < starts[2][0]
+    batches = {step: [i for entry in entries for i in entry["batch"]] for step, entries in jobs.history().items()}
+    assert batches == Trainer().train(committed_steps(s3_location)[-1]).batches
