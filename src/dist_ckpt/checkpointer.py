@@ -14,6 +14,7 @@ from dist_ckpt.engine.milestone import Files, Milestone, run_milestone
 from dist_ckpt.engine.ranks import Ranks, by_rank
 from dist_ckpt.engine.restore import Options, Restore, Restored
 from dist_ckpt.engine.save import Saver, plain_metrics
+from dist_ckpt.engine.staging import Staging
 from dist_ckpt.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -76,6 +77,7 @@ class Checkpointer:
         self._ranks, self._background_ranks = Ranks(timeout), Ranks(timeout)
         self._report = Reporter(on_event, logs=self._ranks.rank == 0)
         self._in_flight = BackgroundSave()
+        self._staging = Staging()
         self._signals = SignalWatch()
         self._notices: NoticeWatch | None = None
         self._mirror: Mirror | None = None
@@ -107,6 +109,7 @@ class Checkpointer:
             return f"{self._run.url} (backup {self._backup and self._backup.url}, every {intervals}, {improving=})"
 
         def open_job() -> None:
+            current_provenance()  # notes the git commit now: it may move on before the first save
             rule = rule_of(best) if best else None
             self._job = Job(
                 self._run,
@@ -130,6 +133,7 @@ class Checkpointer:
             self._background_ranks,
             self._run,
             lambda: self._job,
+            self._staging,
             self._report,
             lambda: (self._config, current_provenance()),
         )
@@ -228,12 +232,10 @@ class Checkpointer:
         options = Options(names, with_rng, allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory)
         own = [store for store in (self._run, self._backup) if store]
         stores = own if source is None else [self._open_store(source)]
-        restore = Restore(self._ranks, self._state, stores, options, lambda: self._config, self._report)
+        restore = Restore(self._ranks, self._state, stores, options, self._staging, lambda: self._config, self._report)
         steered = self._handoff if source is None and names is None and which == "latest" else None
-        rollback: int | None = None
 
         def search() -> Search:
-            nonlocal rollback
             rollback = steered.steer(own) if steered else None
             return Search(stores[0], stores[1] if stores[1:] else None, which if rollback is None else rollback)
 
@@ -251,7 +253,7 @@ class Checkpointer:
             self._has_claimed = False
             self._schedule.restart(restored.step if restored else None)
             if self._ranks.rank == 0:
-                self._job.continue_from(summary, rollback)
+                self._job.continue_from(summary, steered.step if steered else None)
         if restored:
             restore.warn(restored)
         return restored
@@ -357,8 +359,7 @@ class Checkpointer:
         for helper in (self._notices, self._mirror):
             if helper:
                 helper.stop()
-        if hasattr(self, "_saver"):
-            self._saver.release()
+        self._staging.release()
         self._ranks.close()
         self._background_ranks.close()
 

@@ -35,9 +35,11 @@ class Read(NamedTuple):
     action: Action = Action.LOAD
 
 
-def read_tensors(checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int] = ()) -> int:
+def read_tensors(
+    checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int] = (), *, once: bool = False
+) -> int:
     """Returns the bytes fetched. The receipts and file headers of the `audited` ranks are checked as well."""
-    reader = _RangeReader(checkpoint, reads, audited)
+    reader = _RangeReader(checkpoint, reads, audited, once)
     call_alone(dcp.load, storage_reader=reader, planner=ReadPlanner(reads))
     return reader.bytes_read
 
@@ -142,8 +144,8 @@ class PlainReader(dcp.StorageReader):
 
 
 class _RangeReader(PlainReader):
-    def __init__(self, checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int]) -> None:
-        self._checkpoint, self._reads, self._audited = checkpoint, reads, audited
+    def __init__(self, checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int], once: bool) -> None:
+        self._checkpoint, self._reads, self._audited, self._once = checkpoint, reads, audited, once
         self.bytes_read = 0
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
@@ -161,5 +163,5 @@ class _RangeReader(PlainReader):
             for read, item in zip(reads, plan.items, strict=True)
         )
         headers: Iterable[ShardFile] = (file for rank in self._audited for file in checkpoint.receipt(rank).files)
-        self.bytes_read = read_ranges(checkpoint, wanted, headers)
+        self.bytes_read = read_ranges(checkpoint, wanted, headers, once=self._once)
         return finished(None)

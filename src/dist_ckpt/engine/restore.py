@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dist_ckpt.engine.ranks import Ranks, by_rank
 from dist_ckpt.engine.reader import Action, Read, read_tensors
+from dist_ckpt.engine.staging import Staging
 from dist_ckpt.engine.transfer import Transfer
 from dist_ckpt.errors import (
     CheckpointError,
@@ -70,6 +71,7 @@ class _Names(NamedTuple):
     extra: set[str]
     borrowed: set[str]
     config_changes: dict[str, tuple[Any, Any]]
+    unclaimed: frozenset[str] = frozenset()  # extra in this rank's own state, whatever other ranks use
 
 
 class Restore:
@@ -81,11 +83,12 @@ class Restore:
         state: Mapping[str, Any],
         stores: Sequence[Store],
         options: Options,
+        staging: Staging,
         config: Callable[[], dict[str, Any] | None],
         report: Reporter,
     ) -> None:
         self._ranks, self._state, self._stores, self._options = ranks, state, stores, options
-        self._config, self._report = config, report
+        self._staging, self._config, self._report = staging, config, report
         self.summary: Summary | None = None
         self.is_whole = False  # whether every object of the checkpoint was asked for
         self.has_touched = False
@@ -151,11 +154,13 @@ class Restore:
             found, saved, live = source.findings, checkpoint.manifest.config, self._config()
             changes = config_changes(saved, live) if saved is not None and live is not None else {}
             unused = unused_names(checkpoint, source, options.only)
-            return _Names(found.problems, set(found.missing), unused, set(found.borrowed), changes)
+            return _Names(
+                found.problems, set(found.missing), unused, set(found.borrowed), changes, frozenset(found.unclaimed)
+            )
 
         def read() -> None:
             nonlocal transfer
-            transfer = Transfer(source.checkpoint, source.findings.requests, options.low_memory)
+            transfer = Transfer(source.checkpoint, source.findings.requests, self._staging, options.low_memory)
             # Between them, the ranks of a full restore check every receipt, header and file size.
             audited = range(ranks.rank, source.checkpoint.summary.world_size, ranks.size)
             transfer.fetch(audited if options.only is None else ())
@@ -175,7 +180,7 @@ class Restore:
         problems = list(dict.fromkeys(problem for one in names for problem in one.problems))
         problems[6:] = [f"And {len(problems) - 6} more."] if len(problems) > 6 else []
         missing = set().union(*(one.missing for one in names))
-        extra = set.intersection(*(one.extra for one in names))
+        extra = set.intersection(*(one.extra for one in names)).union(*(one.unclaimed for one in names))
         changes = names[0].config_changes
         known = [*checkpoint.contents.objects, *missing]
         if unknown := [name for name in options.only or () if not any(is_under(key, name) for key in known)]:

@@ -58,19 +58,17 @@ class Saver:
         background: Ranks,
         run: Store,
         job: Callable[[], Job],
+        staging: Staging,
         report: Reporter,
         describe: Callable[[], tuple[dict[str, Any] | None, Provenance]],
     ) -> None:
         self._ranks, self._background, self._run, self._job = ranks, background, run, job
         self._report, self._describe = report, describe
-        self._staging = Staging()
+        self._staging = staging
         self._planned: tuple[Outline, Orders] | None = None
         self._share: tuple[object, Share] | None = None
         self._plan: Plan | None = None  # on rank zero
         self._expected_bytes: list[int] = []
-
-    def release(self) -> None:
-        self._staging.release()
 
     def begin(self, state: Mapping[str, Any], step: int, metrics: object, *, stage: bool) -> Callable[[], CheckpointId]:
         """Capture the state and agree on it. The returned function writes and commits, on any thread.

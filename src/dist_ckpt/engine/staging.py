@@ -1,7 +1,8 @@
-"""The host copy from which a background save writes."""
+"""The host copy from which a background save writes, and through which a restore reads."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -9,26 +10,33 @@ import torch
 from dist_ckpt.engine.copying import copy_all, copy_out
 from dist_ckpt.format.shards import FILE_BYTES, FilePlan
 from dist_ckpt.state.tensors import is_flat, memory_of
-from dist_ckpt.storage.memory import allocate
+from dist_ckpt.storage.memory import KIB, allocate, discard, round_up
 
 
 class Staging:
-    """One buffer for each shard file, allocated once. Their size is a power of two, which pinned memory rounds to."""
+    """Allocated once and reused, since touching new memory costs several times as much as copying."""
 
     def __init__(self) -> None:
-        self._buffers: list[memoryview] = []
+        self._memory = memoryview(bytearray())
+        self._pinned: list[memoryview] = []  # one for each file: torch rounds pinned sizes up to a power of two
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def release(self) -> None:
-        self._buffers = []
+        self._memory, self._pinned = memoryview(bytearray()), []
+
+    def host_memory(self, size: int) -> memoryview:
+        if size > len(self._memory):
+            self._memory = allocate(round_up(size + size // 64, FILE_BYTES))  # untouched room to grow is free
+        return self._memory[:size]
+
+    def rest(self) -> None:
+        """Let the kernel take the host memory back if it runs short. Its contents are then lost."""
+        discard(self._memory)
 
     def stage(self, files: Sequence[FilePlan], tensors: Sequence[torch.Tensor]) -> list[memoryview]:
         """Copy every span, and return the copies in order. The devices must have been synchronized."""
-        pinned = any(tensor.is_cuda for tensor in tensors)
-        while len(self._buffers) < len(files):
-            self._buffers.append(_pinned(FILE_BYTES) if pinned else allocate(FILE_BYTES))
         views, flat = [], []
-        for file, buffer in zip(files, self._buffers, strict=False):
+        for file, buffer in zip(files, self._buffers(files, any(tensor.is_cuda for tensor in tensors)), strict=False):
             for index, start, size in file.spans:
                 tensor, view, buffer = tensors[index], buffer[:size], buffer[size:]
                 views.append(view)
@@ -43,6 +51,17 @@ class Staging:
         for stream in self._streams.values():
             stream.synchronize()
         return views
+
+    def _buffers(self, files: Sequence[FilePlan], pinned: bool) -> list[memoryview]:
+        if pinned:
+            self._memory = memoryview(bytearray())
+            self._pinned += [_pinned(FILE_BYTES) for _ in files[len(self._pinned) :]]
+            return self._pinned
+        starts = [0, *itertools.accumulate(round_up(file.size - len(file.header), 4 * KIB) for file in files)]
+        if len(self._memory) > starts[-1] + 2 * FILE_BYTES + starts[-1] // 32:  # a restore read all replicas
+            self._memory = memoryview(bytearray())
+        memory = self.host_memory(starts[-1])
+        return [memory[start:stop] for start, stop in itertools.pairwise(starts)]
 
     def _stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:

@@ -10,18 +10,22 @@ import torch
 
 from dist_ckpt.engine.copying import copy_all, ranks_on_this_host, synchronize
 from dist_ckpt.engine.reader import Action, Read, read_tensors
+from dist_ckpt.engine.staging import Staging
+from dist_ckpt.errors import StorageError
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.state.source import Request
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, tensor_over, torch_dtype
-from dist_ckpt.storage.memory import allocate, round_up
+from dist_ckpt.storage.memory import round_up
 
 
 class Transfer:
     """Live tensors go through a host copy. With `two_passes` they are verified first and read in place later."""
 
-    def __init__(self, checkpoint: Checkpoint, requests: Sequence[Request], two_passes: bool | None) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self, checkpoint: Checkpoint, requests: Sequence[Request], staging: Staging, two_passes: bool | None
+    ) -> None:
+        self._checkpoint, self._staging = checkpoint, staging
         self._new = [request for request in requests if not request.live]
         self._live = [request for request in requests if request.live and request.held.local.numel()]
         self._sizes = [request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live]
@@ -35,13 +39,20 @@ class Transfer:
         if self._two_passes:
             reads += [Read(request.stored, request.held, Action.VERIFY) for request in self._live]
         else:
-            memory = allocate(sum(round_up(size, 64) for size in self._sizes))
+            memory = self._staging.host_memory(sum(round_up(size, 64) for size in self._sizes))
             for (stored, held, _), size in zip(self._live, self._sizes, strict=True):
                 self._copies.append(tensor_over(memory[:size], torch_dtype(stored.dtype), held.local.shape))
                 reads.append(Read(stored, held._replace(local=self._copies[-1])))
                 memory = memory[round_up(size, 64) :]
         synchronize([request.held.local for request in self._new])
-        self.bytes_read += read_tensors(self._checkpoint, reads, audited)
+        # The page cache pays off only if the bytes are read again: in a second pass, or by this host's other ranks.
+        on_host = ranks_on_this_host() * sum(read.held.local.nbytes for read in reads)
+        once = not self._two_passes and on_host < 1.5 * self._checkpoint.summary.bytes
+        try:
+            self.bytes_read += read_tensors(self._checkpoint, reads, audited, once=once)
+        except StorageError:
+            self._staging.release()  # a read that timed out may still write to it
+            raise
 
     def overwrite_live(self) -> None:
         targets = [request.held.local for request in self._live]
@@ -58,6 +69,7 @@ class Transfer:
                         copy_into(target, copy)
             copy_all(flat)
             self._copies = []
+            self._staging.rest()
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
         torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
         synchronize([request.held.local for request in (*self._live, *self._new)])

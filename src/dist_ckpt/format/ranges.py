@@ -10,6 +10,7 @@ from dist_ckpt.format.checkpoint import Checkpoint, PlacedPiece
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.receipt import Piece, ShardFile
 from dist_ckpt.format.shards import is_sound
+from dist_ckpt.storage import Store
 from dist_ckpt.storage.memory import MIB, BufferPool, round_up
 from dist_ckpt.storage.threads import map_parallel
 
@@ -38,8 +39,14 @@ class _Segment(NamedTuple):
     wanted: Wanted | None
 
 
-def read_ranges(checkpoint: Checkpoint, wanted: Iterable[Wanted], headers: Iterable[ShardFile] = ()) -> int:
-    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read."""
+def read_ranges(
+    checkpoint: Checkpoint, wanted: Iterable[Wanted], headers: Iterable[ShardFile] = (), *, once: bool = False
+) -> int:
+    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read.
+
+    `once` says that these bytes will not be read again soon, so they need not be cached.
+    """
+    folder = checkpoint.folder.without_caching() if once else checkpoint.folder
     files = {file.name: (file, [_Segment(0, file.header_size, None, 0, None, None)]) for file in headers}
     for item in wanted:
         for placed in item.pieces:
@@ -49,7 +56,7 @@ def read_ranges(checkpoint: Checkpoint, wanted: Iterable[Wanted], headers: Itera
 
     def read(job: tuple[ShardFile, list[_Segment]]) -> None:
         with scratch.borrow() as buffer:
-            _read_batch(checkpoint, *job, buffer)
+            _read_batch(checkpoint, folder, *job, buffer)
 
     map_parallel(read, batches, checkpoint.folder.readers)
     return sum(segment.size for _, batch in batches for segment in batch)
@@ -91,13 +98,15 @@ def _room(segment: _Segment) -> int:
     return round_up(segment.size, _SCRATCH_ALIGNMENT) if segment.direct is None else 0
 
 
-def _read_batch(checkpoint: Checkpoint, file: ShardFile, batch: list[_Segment], scratch: memoryview) -> None:
+def _read_batch(
+    checkpoint: Checkpoint, folder: Store, file: ShardFile, batch: list[_Segment], scratch: memoryview
+) -> None:
     buffers = []
     for segment in batch:
         buffers.append(scratch[: segment.size] if segment.direct is None else segment.direct)
         scratch = scratch[_room(segment) :]
     try:
-        size = checkpoint.folder.read_into(file.name, batch[0].offset, buffers)
+        size = folder.read_into(file.name, batch[0].offset, buffers)
     except MissingFileError:
         raise checkpoint.damaged(file.name, "is missing") from None
     if size != file.size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -12,17 +13,23 @@ import platform
 import re
 import subprocess
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dist_ckpt.errors import UsageError
 from dist_ckpt.format.manifest import Command, Provenance
-from dist_ckpt.run.secrets import REDACTED, is_secret_name, is_secret_text, redact_arguments
+from dist_ckpt.run.secrets import REDACTED, is_plainly_secret, is_secret_name, is_secret_text, redact_arguments
 from dist_ckpt.version import VERSION
 
 ABSENT = "<absent>"
 _MAX_DEPTH = 32
 _MAX_SETTINGS = 100_000
+
+# Noted early: the command's relative paths count from here, even if the script changes folder later.
+_START_FOLDER = "/"
+with contextlib.suppress(OSError):
+    _START_FOLDER = os.getcwd()
 
 
 def flatten_config(config: object, what: str = "config") -> dict[str, Any] | None:
@@ -33,6 +40,8 @@ def flatten_config(config: object, what: str = "config") -> dict[str, Any] | Non
         raise UsageError(f"{what} must be a dict, a dataclass or an argparse.Namespace, not {type(config).__name__}.")
     flat: dict[str, Any] = {}
     for name, value in _settings(config, "", 0):
+        while name in flat:  # "a.b" beside {"a": {"b": ...}}, or 1 beside "1"
+            name += "'"
         flat[name] = value
         if len(flat) > _MAX_SETTINGS:
             raise UsageError(f"{what} has more than {_MAX_SETTINGS} settings. Put bulk data in the state.")
@@ -50,14 +59,16 @@ def _fields(value: object) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return vars(value) if isinstance(value, argparse.Namespace) else None
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return vars(value) if isinstance(value, argparse.Namespace | types.SimpleNamespace) else None
 
 
 def _settings(value: object, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if depth > _MAX_DEPTH:
         raise UsageError(f"The setting {name[:80]!r} is nested more than {_MAX_DEPTH} deep, or contains itself.")
-    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy and torch values
-        value = value.tolist()
+    if hasattr(type(value), "tolist"):  # NumPy and torch values
+        value = value.tolist()  # type: ignore[attr-defined]
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     fields = _fields(value)
@@ -73,7 +84,7 @@ def _settings(value: object, name: str, depth: int) -> Iterator[tuple[str, Any]]
             yield name, []
     elif value is None or isinstance(value, bool):
         yield name, value
-    elif is_secret_name(re.sub(r"(\[\d+\])+$", "", name)):
+    elif (is_plainly_secret if isinstance(value, int | float) else is_secret_name)(re.sub(r"\[\d+\]", "", name)):
         yield name, REDACTED
     elif isinstance(value, int) and not isinstance(value, enum.Enum) and abs(value) < 2**63:
         yield name, int(value)
@@ -93,7 +104,7 @@ def current_provenance() -> Provenance:
     versions = {"dist_ckpt": VERSION, "python": platform.python_version()}
     versions.update((name, str(sys.modules[name].__version__)) for name in ("torch", "numpy") if name in sys.modules)
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    commit, dirty = _git_state(os.path.dirname(os.path.abspath(script)) if script else ".")
+    commit, dirty = _git_state(os.path.dirname(_absolute(script)) if script else _START_FOLDER)
     return Provenance(versions, commit, dirty, _command())
 
 
@@ -102,9 +113,13 @@ def _command() -> Command | None:
     script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
     if not script:
         return None
-    program = ["-m", spec.name.removesuffix(".__main__")] if spec else [os.path.abspath(script)]
+    program = ["-m", spec.name.removesuffix(".__main__")] if spec else [_absolute(script)]
     arguments = [_text(argument) for argument in redact_arguments(sys.argv[1:])]
-    return Command([*map(_text, program), *arguments], _text(os.getcwd()), arguments != sys.argv[1:])
+    return Command([*map(_text, program), *arguments], _text(_START_FOLDER), arguments != sys.argv[1:])
+
+
+def _absolute(path: str) -> str:
+    return os.path.normpath(os.path.join(_START_FOLDER, path))
 
 
 @functools.cache

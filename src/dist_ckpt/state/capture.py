@@ -53,11 +53,11 @@ class Capture:
         self.private = False  # while a PerRank object is being captured
         self._first_key: dict[Hashable, tuple[str, torch.Tensor]] = {}
 
-    def add_tensor(self, key: str, tensor: torch.Tensor, role: Role) -> str:
+    def add_tensor(self, key: str, tensor: torch.Tensor, role: Role, *, may_alias: bool = True) -> str:
         """Returns the key it is stored under, which is an earlier one if the tensor has several names."""
         held = sharding.held_by_rank(tensor, key)
         first, _ = self._first_key.setdefault((identity(tensor, held), self.private), (key, tensor))
-        if first != key:
+        if first != key and may_alias:
             return first
         if key in self.tensors:
             raise UnsupportedStateError(f"Two tensors of the state are both named {key}. Rename one.")

@@ -51,7 +51,7 @@ class _Decoder:
             return {name: self.decode(child) for name, child in node.items()}
         tag = node[TAG]
         if tag in SEQUENCES:
-            return SEQUENCES[tag](self.decode(node["items"]))
+            return SEQUENCES[tag](self._items(node))
         if tag in MAPPINGS:
             return self._mapping(tag, node)
         if tag in NAMESPACES:
@@ -61,6 +61,11 @@ class _Decoder:
                 raise ValueError("not a fraction")
             return TEXTUAL[tag][2](self.decode(node["text"]))
         return self._leaf(tag, node)
+
+    def _items(self, node: Tree) -> list[Any]:
+        if not isinstance(node["items"], list):  # a range in its place could stand for any number of items
+            raise ValueError("the items are not a list")
+        return [self.decode(child) for child in node["items"]]
 
     def _leaf(self, tag: str, node: Tree) -> Any:
         match tag:
@@ -77,13 +82,13 @@ class _Decoder:
             case "bytearray":
                 return self._blob(node["data"])
             case "complex":
-                return complex(*self.decode(node["items"]))
+                return complex(*self._items(node))
             case "range":
-                return range(*self.decode(node["items"]))
+                return range(*self._items(node))
             case "timedelta":
                 return datetime.timedelta(*node["items"])
             case "deque":
-                return deque(self.decode(node["items"]), node["maxlen"])
+                return deque(self._items(node), node["maxlen"])
             case "dtype":
                 return torch_dtype(node["name"])
             case "device":
@@ -130,7 +135,8 @@ class _Decoder:
             raise ValueError("a NumPy dtype with objects")
         if node[TAG] == "numpy_dtype":
             return dtype
-        array = np.frombuffer(self._blob(node["data"]), dtype)
+        data = self._blob(node["data"])
+        array = np.frombuffer(data, dtype) if dtype.itemsize else np.ndarray(node["shape"] or (), dtype)
         return array.reshape(())[()] if node["shape"] is None else array.reshape(node["shape"])
 
     def _user(self, name: str, value: Any) -> Any:

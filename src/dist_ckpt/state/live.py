@@ -14,9 +14,9 @@ from dist_ckpt.state import registry, rng
 from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.module import ModuleAdapter
-from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName
+from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
 from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
-from dist_ckpt.state.plain import PlainAdapter, is_plain
+from dist_ckpt.state.plain import FolderAdapter, PlainAdapter, content_of, is_plain
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.stateful import (
     DataAdapter,
@@ -43,6 +43,8 @@ class LiveState:
                 rng.StreamAdapter(key, stream).capture(out)
             self._name_parameters()
             for adapter in self.adapters:
+                if isinstance(_inner(adapter), FolderAdapter):
+                    continue
                 out.objects[adapter.key] = adapter.entry()
                 try:
                     adapter.capture(out)
@@ -73,7 +75,8 @@ class LiveState:
                 continue
             saved, live = saved_objects.get(adapter.key), adapter.entry()
             if saved is None:
-                findings.missing.append(adapter.key)
+                if not isinstance(_inner(adapter), FolderAdapter):
+                    findings.missing.append(adapter.key)
                 continue
             findings.used.add(adapter.key)
             if (saved.kind, saved.type) != (live.kind, live.type):
@@ -91,7 +94,7 @@ class LiveState:
             for key, stream in rng.global_streams(wake_accelerator=len(stored) > 3).items():
                 if key in stored:
                     steps.append((key, rng.StreamAdapter(key, stream).prepare(source)))
-        return steps
+        return [*findings.late_writes, *steps]
 
     def _name_parameters(self) -> None:
         names: dict[int, ParameterName] = {}
@@ -163,6 +166,8 @@ def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
         yield ModuleAdapter(key, obj)
     elif isinstance(obj, torch.optim.Optimizer):
         yield OptimizerAdapter(key, obj)
+        for name, hidden in hidden_optimizers(obj):
+            yield from _adapters(f"{key}/%inner/{name}", hidden)
     elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
         yield SchedulerAdapter(key, obj)
     elif isinstance(obj, DataPosition):
@@ -178,11 +183,14 @@ def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
 
 
 def _container_adapters(key: str, obj: Any) -> Iterator[Adapter]:
-    inner = {name: leaf for name, leaf in leaves(obj, key) if _is_object(leaf)}
+    content = content_of(obj)
+    inner = {name: leaf for name, leaf in leaves(content, key) if _is_object(leaf)}
     for name, leaf in inner.items():
         yield from _adapters(name, leaf)
-    if inner and sum(name in inner for name, _ in children(obj, key)) == len(obj):
-        return  # only a folder for its objects
+    if inner and sum(name in inner for name, _ in children(content, key)) == len(content):
+        if is_plain(obj):
+            yield FolderAdapter(key, obj, inner)
+        return
     if isinstance(obj, torch.utils.data.DataLoader):
         raise UnsupportedStateError(f"{key} is a DataLoader, which has no position to save. Use ElasticDataLoader.")
     if not is_plain(obj):

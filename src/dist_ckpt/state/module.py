@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dist_ckpt.format.tree import tag_of
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
 from dist_ckpt.state.capture import Capture, Role, tensor_node
 from dist_ckpt.state.source import Pending, Source
+from dist_ckpt.state.tensors import is_dense, is_lazy, torch_dtype
 
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, activation checkpointing
 
@@ -39,10 +40,8 @@ class ModuleAdapter(Adapter):
                 f"{self.key} uses FullyShardedDataParallel (FSDP1), which is not supported. "
                 "Use torch.distributed.fsdp.fully_shard (FSDP2)."
             )
-        accepted = inspect.signature(self.obj.state_dict).parameters
-        keeps_vars = "keep_vars" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         # This also makes FSDP2 put its sharded parameters back after a forward pass with no backward.
-        state: dict[str, Any] = self.obj.state_dict(keep_vars=True) if keeps_vars else self.obj.state_dict()
+        state: dict[str, Any] = self.obj.state_dict(**_accepted(self.obj.state_dict, keep_vars=True))
         return state
 
     @functools.cached_property
@@ -50,15 +49,17 @@ class ModuleAdapter(Adapter):
         return {name: join_key(self.key, self._locate(name)[0]) for name in self._state}
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((self._keys[name], value) for name, value in self._state.items() if _is_dense(value))
+        return ((self._keys[name], value) for name, value in self._state.items() if is_dense(value))
 
     def capture(self, out: Capture) -> None:
         for name, value in self._state.items():
             key = self._keys[name]
-            if not _is_dense(value):
+            if not is_dense(value):
                 out.add_value(key, value)
                 continue
-            first = out.add_tensor(key, value, Role.SHARED if isinstance(value, nn.Parameter) else Role.LOOSE)
+            # Two buffers may be one tensor on some ranks only, so each is stored in its own right.
+            is_parameter = isinstance(value, nn.Parameter)
+            first = out.add_tensor(key, value, Role.SHARED if is_parameter else Role.LOOSE, may_alias=is_parameter)
             if first != key:
                 out.add_tree(key, tensor_node(first, value))
 
@@ -69,18 +70,21 @@ class ModuleAdapter(Adapter):
             stored_key = key if source.has_tensor(key) else None
             if source.has_value(key):
                 tree = source.tree(key)
-                if not (_is_dense(live) and tag_of(tree) == "tensor"):
+                if not (is_dense(live) and tag_of(tree) == "tensor"):
                     replaced[name] = self._read_other(source, name, tree)
                     continue
-                stored_key = tree["key"]
+                stored_key = stored_key or tree["key"]  # it has both if it was tied on some pipeline stages only
             if stored_key is None:
                 source.findings.missing.append(key)
                 continue
             stored = source.stored(stored_key)
-            if _is_dense(live) and not self._takes_any_shape(name, live, stored.shape):
+            if is_dense(live) and not self._takes_any_shape(name, live, stored.shape):
                 source.overwrite(key, stored, live)
-            elif _is_dense(live) or name.endswith("_extra_state"):
+            elif is_lazy(live):
+                source.may_cast(key, torch_dtype(stored.dtype), live.dtype)
                 replaced[name] = Pending(source.new({}, stored))
+            elif is_dense(live) or name.endswith("_extra_state"):
+                replaced[name] = Pending(source.new({}, stored, live if is_dense(live) else None))
             else:
                 source.findings.problems.append(f"{key} is a dense tensor in the checkpoint but not here.")
         return lambda: self._load({name: pending.value for name, pending in replaced.items()})
@@ -100,7 +104,7 @@ class ModuleAdapter(Adapter):
 
     def _read_other(self, source: Source, name: str, tree: Any) -> Pending:
         key, live = self._keys[name], self._state[name]
-        is_sparse = isinstance(live, torch.Tensor) and not _is_dense(live)
+        is_sparse = isinstance(live, torch.Tensor) and not is_dense(live)
         fits = is_sparse and tag_of(tree) == "sparse" and tree.get("shape") == list(live.shape)
         if isinstance(live, torch.Tensor) and not name.endswith("_extra_state") and not fits:
             source.findings.problems.append(f"{key} has another shape or layout in the checkpoint than here.")
@@ -110,17 +114,17 @@ class ModuleAdapter(Adapter):
     def _load(self, replaced: dict[str, Any]) -> None:
         for name, value in replaced.items():
             live = self._state[name]
-            if _is_dense(live) and _is_dense(value) and not name.endswith("_extra_state") and not _is_lazy(live):
+            if is_dense(live) and is_dense(value) and not name.endswith("_extra_state") and not is_lazy(live):
                 live.data = value.to(live.device)
             self._state[name] = value
         # The tensors are in place already. This runs the module's hooks, and hands over all that is not a tensor.
-        self.obj.load_state_dict(self._state, strict=False)
+        self.obj.load_state_dict(self._state, **_accepted(self.obj.load_state_dict, strict=False))
         for parameter in self.obj.parameters():
             parameter.grad = None
 
     def _takes_any_shape(self, name: str, live: torch.Tensor, shape: tuple[int, ...]) -> bool:
         """Lazy parameters, extra state, and buffers that get their size from the data."""
-        if _is_lazy(live) or name.endswith("_extra_state"):
+        if is_lazy(live) or name.endswith("_extra_state"):
             return True
         if live.shape == shape or isinstance(live, nn.Parameter) or live.is_meta:
             return False
@@ -148,9 +152,8 @@ class ModuleAdapter(Adapter):
         return ".".join([*kept, *(part for part in path if part not in _WRAPPED_CHILDREN), last]), module
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (_is_lazy(value) or value.layout == torch.strided)
-
-
-def _is_lazy(value: Any) -> bool:
-    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+def _accepted(method: Callable[..., Any], **options: bool) -> dict[str, bool]:
+    """The options that a method takes: a user's override may take none."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from dist_ckpt.errors import CorruptCheckpointError, UnsupportedStateError, some
+from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
 from dist_ckpt.format.checkpoint import StoredTensor
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
-from dist_ckpt.state.source import Pending, Source
-from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, new_tensor, torch_dtype
+from dist_ckpt.state.source import Pending, Source, malformed
+from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, is_dense, is_lazy, new_tensor, same_bits, torch_dtype
 
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -26,6 +26,14 @@ class ParameterName(NamedTuple):
     name: str
     role: Role  # of the optimizer's state for it
     is_stored: bool  # by another object of the state
+
+
+def hidden_optimizers(optimizer: Any) -> Iterator[tuple[str, torch.optim.Optimizer]]:
+    """The optimizers inside a wrapper, such as SAM or Lookahead, whose inherited `state_dict` leaves them out."""
+    if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
+        for name, value in vars(optimizer).items():
+            if isinstance(value, torch.optim.Optimizer) and value is not optimizer:
+                yield name, value
 
 
 class OptimizerAdapter(Adapter):
@@ -99,7 +107,7 @@ class OptimizerAdapter(Adapter):
         record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
         if isinstance(parameter, DTensor):
             record["sharded"] = True
-        if state is not None and state is not self._inner.state.get(parameter):
+        if isinstance(state, dict) and state is not self._inner.state.get(parameter):
             live = self._inner.state.get(parameter, {})
             # What state_dict() made up is for load_state_dict() to turn back.
             record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
@@ -117,12 +125,17 @@ class OptimizerAdapter(Adapter):
                 if not source.has_value(key):
                     source.findings.missing.append(key)
                     continue
-                record = source.tree(key)
-                if not (isinstance(record, dict) and {"state", "dtype"} <= record.keys()):
-                    raise CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+                record = _state_record(source.tree(key), key)
                 place = functools.partial(self._place, source, key, record, parameter, group)
                 states[id(parameter)] = source.subtree(key, record["state"], place), record.get("derived", [])
         rest = source.value(self.key)
+
+        def check() -> None:
+            parts = [rest.value.get(name) for name in ("state", "other")] if isinstance(rest.value, dict) else [None]
+            if not all(isinstance(part, dict) for part in (*parts, *(one.value for one in options if one))):
+                raise malformed(self.key)
+
+        source.findings.after_read.append(check)
         return lambda: self._load(options, states, rest.value)
 
     def _prepare_stray(self, source: Source, parameter: torch.Tensor) -> None:
@@ -138,8 +151,8 @@ class OptimizerAdapter(Adapter):
         wanted = {name for names in live_names for name in names}
         group_of: dict[str, str] = {}
         for key in source.checkpoint.value_keys():
-            if key.startswith(f"{self.key}/groups/"):
-                names = _group_record(source.checkpoint.value(key), key)["params"]
+            if key.startswith(f"{self.key}/groups/") and source.has_value(key):
+                names = _group_record(source.checkpoint.value(key, source.saved_rank), key)["params"]
                 group_of.update(dict.fromkeys(wanted.intersection(names), key))
         chosen: list[Pending | None] = []
         seen: set[str] = set()
@@ -150,14 +163,19 @@ class OptimizerAdapter(Adapter):
                 keys = [self._group_key(index, names)]
             records = [_group_record(source.tree(key), key) for key in keys]
             differing = any(_comparable(one["options"]) != _comparable(records[0]["options"]) for one in records)
+            if isinstance(self._inner, torch.optim.LBFGS):  # its history is of all parameters, flattened in order
+                differing |= any(one["params"] != names for one in records)
+            mismatch = (
+                f"Parameter group {index} of {self.key} ({some(names, 3)}) does not match one group of the "
+                "checkpoint. Build the groups as they were, in the same order."
+            )
             if differing or seen.intersection(keys) or (records and max(one["index"] for one in records) < last_index):
-                source.findings.problems.append(
-                    f"Parameter group {index} of {self.key} ({some(names, 3)}) does not match one group of the "
-                    "checkpoint. Build the groups as they were, in the same order."
-                )
+                source.findings.problems.append(mismatch)
             seen.update(keys)
             last_index = min((one["index"] for one in records), default=last_index)
-            chosen.append(source.subtree(keys[0], records[0]["options"]) if keys else None)
+            options = [source.subtree(key, one["options"]) for key, one in zip(keys, records, strict=True)]
+            source.findings.after_read.append(functools.partial(_require_same_tensors, options, mismatch))
+            chosen.append(options[0] if options else None)
         return chosen
 
     def _place(
@@ -173,11 +191,10 @@ class OptimizerAdapter(Adapter):
         is_counter = stored.key == f"{key}/step"
         dtype = torch_dtype(stored.dtype)
         if source.allow_cast and stored.dtype == record["dtype"] and not is_counter and stored.shape:
+            source.may_cast(stored.key, dtype, parameter.dtype)
             dtype = parameter.dtype  # moments follow a parameter that is cast
-        follows = (
-            not is_counter and stored.shape == tuple(parameter.shape) and ("sharded" in node) == ("sharded" in record)
-        )
-        if follows:
+        has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)
+        if has_its_shape and not is_counter and ("sharded" in node) == ("sharded" in record):
             live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
             fits = live is not None and live.dtype == dtype and _is_placed_like(live, parameter)
             reused = source.reuse(node, stored, live) if fits else None
@@ -202,23 +219,57 @@ class OptimizerAdapter(Adapter):
                     restored.append((parameter, pending.value, derived))
             kept = {name: value for name, value in outer.items() if name not in _NOT_OPTIONS}
             groups.append({**(saved.value if saved else kept), "params": [numbers[id(p)] for p in inner["params"]]})
+        before = [(group, dict(group)) for group in self._inner.param_groups]
         self._inner.load_state_dict({**rest["other"], "state": packed, "param_groups": groups})
+        self._reconnect_groups(before, groups)
         # load_state_dict casts state to its parameter's dtype and mangles strings, so what was saved goes back.
         for parameter, state, derived in restored:
             live = self._inner.state.get(parameter)
             if isinstance(live, dict) and isinstance(state, dict):
                 live.update({name: value for name, value in state.items() if name in live and name not in derived})
+            elif isinstance(live, torch.Tensor) and isinstance(state, torch.Tensor):
+                self._inner.state[parameter] = state
         for outer, inner in zip(self.obj.param_groups, self._inner.param_groups, strict=True):
             outer.update({name: value for name, value in inner.items() if name not in _NOT_OPTIONS})
             for parameter in outer["params"]:
                 parameter.grad = None
 
+    def _reconnect_groups(
+        self, before: list[tuple[dict[str, Any], dict[str, Any]]], saved: list[dict[str, Any]]
+    ) -> None:
+        """load_state_dict makes new groups and new rate tensors, but the script may still hold the old ones."""
+        written: dict[int, torch.Tensor] = {}
+        for index, ((group, old), options) in enumerate(zip(before, saved, strict=True)):
+            loaded = dict(self._inner.param_groups[index])
+            for name, value in options.items():
+                live: Any = old.get(name)
+                if is_dense(value) and is_dense(live) and (live.shape, live.dtype) == (value.shape, value.dtype):
+                    is_free = written.setdefault(id(live), value) is value  # groups that share it now may not have
+                    with torch.no_grad():
+                        loaded[name] = live.copy_(value) if is_free else value
+            group.clear()
+            group.update(loaded)
+            self._inner.param_groups[index] = group
+
 
 def _group_record(tree: Tree, key: str) -> Tree:
     shaped = isinstance(tree, dict) and isinstance(tree.get("index"), int) and "options" in tree
     if not (shaped and isinstance(tree.get("params"), list) and all(isinstance(n, str) for n in tree["params"])):
-        raise CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+        raise malformed(key)
     return tree
+
+
+def _state_record(tree: Tree, key: str) -> Tree:
+    if not (isinstance(tree, dict) and {"state", "dtype"} <= tree.keys() and isinstance(tree.get("derived", []), list)):
+        raise malformed(key)
+    return tree
+
+
+def _require_same_tensors(options: list[Pending], mismatch: str) -> None:
+    """Saved groups that become one must agree in the options that are tensors too."""
+    first, *others = [dense_tensors(one.value, "") for one in options] or [{}]
+    if any(one.keys() != first.keys() or not all(same_bits(one[k], first[k]) for k in one) for one in others):
+        raise StateMismatchError(mismatch)
 
 
 def _comparable(options: Tree) -> Tree:

@@ -10,6 +10,7 @@ import torch
 
 from dist_ckpt.errors import UsageError
 from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.format.names import split_key
 from dist_ckpt.state.adapter import Adapter, Apply
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.source import Pending, Source
@@ -57,7 +58,7 @@ class PerRankAdapter(Adapter):
         sources = checkpoint.value_sources(f"{self.key}/%ranks") or range(checkpoint.summary.world_size)
         holders = [rank for rank, found in enumerate(sources) if found >= 0]
         if not source.resized and source.rank in holders:
-            return self.inner.prepare(source)
+            return self._prepare_own(source.as_rank(source.rank))
         if rule == "rank0":
             findings.borrowed[self.key] = holders[0]
             return self.inner.prepare(source.as_rank(holders[0]))
@@ -79,3 +80,14 @@ class PerRankAdapter(Adapter):
                 f"{source.world_size}. Resume as it was saved, or wrap it in PerRank(..., on_resize=...)."
             )
         return lambda: None
+
+    def _prepare_own(self, source: Source) -> Apply:
+        """That another rank has a place for a name does not account for this rank's copy."""
+        apply = self.inner.prepare(source)
+        if self.inner.kind == "module":
+            source.findings.unclaimed.update(
+                key
+                for key in source.checkpoint.contents.per_rank_tensors
+                if split_key(key)[0] == self.key and source.has_tensor(key) and key not in source.findings.used
+            )
+        return apply

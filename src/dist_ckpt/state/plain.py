@@ -30,6 +30,13 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, (torch.Tensor, np.ndarray, dict, list, set, deque, bytearray, *_NAMESPACES))
 
 
+def content_of(obj: Any) -> Any:
+    """The outermost container stays the live one, so its exact type need not be stored."""
+    if (dataclasses.is_dataclass(obj) and not isinstance(obj, type)) or isinstance(obj, _NAMESPACES):
+        return attributes_of(obj)
+    return dict(obj) if isinstance(obj, dict) else obj
+
+
 class PlainAdapter(Adapter):
     kind = "value"
     order = 1
@@ -38,20 +45,13 @@ class PlainAdapter(Adapter):
         super().__init__(key, obj)
         self._inner_objects = inner_objects or {}
 
-    def _content(self) -> Any:
-        """The outermost container stays the live one, so its exact type need not be stored."""
-        obj = self.obj
-        if dataclasses.is_dataclass(obj) or isinstance(obj, _NAMESPACES):
-            return attributes_of(obj)
-        if isinstance(obj, dict):
-            return dict(obj)
-        return obj
-
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return iter(dense_tensors(self._content(), self.key).items())
+        return iter(dense_tensors(content_of(self.obj), self.key).items())
 
     def capture(self, out: Capture) -> None:
-        out.add_value(self.key, self._content(), objects={id(obj): key for key, obj in self._inner_objects.items()})
+        out.add_value(
+            self.key, content_of(self.obj), objects={id(obj): key for key, obj in self._inner_objects.items()}
+        )
 
     def prepare(self, source: Source) -> Apply:
         live = dict(self.named_tensors())
@@ -76,7 +76,7 @@ class PlainAdapter(Adapter):
         return lambda: self.load_plain(pending.value)
 
     def _check(self, saved: Any) -> None:
-        content = self._content()
+        content = content_of(self.obj)
         if isinstance(content, torch.Tensor | np.ndarray) or isinstance(saved, torch.Tensor | np.ndarray):
             fits = _describe(saved) == _describe(content)
         elif dataclasses.is_dataclass(self.obj):
@@ -109,6 +109,10 @@ class PlainAdapter(Adapter):
         for _, tensor in self.named_tensors():
             if tensor.is_leaf:
                 tensor.grad = None
+
+
+class FolderAdapter(PlainAdapter):
+    """A container that holds only objects. It is not saved itself, but may have had more in it when it was."""
 
 
 def _describe(value: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -116,14 +117,14 @@ class StreamAdapter(Adapter):
 
     def prepare(self, source: Source) -> Apply:
         checkpoint = source.checkpoint
-        origin, is_kept = source.rank, True
-        if source.resized and source.saved_rank is not None:
-            origin = source.saved_rank
-        elif source.resized:
-            saved = checkpoint.value_sources(self.key) or [0] * checkpoint.summary.world_size
+        saved = checkpoint.value_sources(self.key) or [0] * checkpoint.summary.world_size
+        origin, is_kept = source.saved_rank, True
+        if origin is None:
             untouched = [(0, None)] * source.world_size  # an accelerator that the job has not used yet
             origin, is_kept = origin_of_stream(saved, source.stream_peers.get(self.key, untouched), source.rank)
-        if is_kept:
+            if is_kept and source.rank < len(saved) and saved[origin] != saved[source.rank]:
+                source.findings.borrowed[self.key.replace(GLOBAL_RNG, "rng")] = origin
+        if is_kept and saved[origin] >= 0:
             pending = source.as_rank(origin).value(self.key)
             source.findings.after_read.append(lambda: self._check(pending.value))
             return lambda: self.load_plain(pending.value)
@@ -137,7 +138,8 @@ class StreamAdapter(Adapter):
         try:
             self.obj.set(state)
         except Exception as error:
-            raise StateMismatchError(f"The saved state of {self.key} does not fit ({error}); see rng=False.") from error
+            way_out = "rng=False" if self.key.startswith(GLOBAL_RNG) else "only="
+            raise StateMismatchError(f"The saved state of {self.key} does not fit ({error}); see {way_out}.") from error
         finally:
             self.obj.set(before)
 
@@ -155,7 +157,8 @@ def origin_of_stream(saved: Sequence[int], live: Sequence[Any], rank: int) -> tu
     if old > 1 and len(set(saved)) == 1 and len(states) == 1:
         return 0, True
     peers: Sequence[Hashable] = live
-    if 1 < len(set(peers)) < len(peers) or (len(set(peers)) == 1 and live[0][1] is not None):
+    sizes = set(Counter(peers).values())  # groups of unequal size are an accident, such as a draw on rank zero alone
+    if len(sizes) == 1 and 1 not in sizes and (len(peers) not in sizes or live[0][1] is not None):
         # The new job has told its groups of peers apart, by their seeds or by their data.
         leaders = {token: number for number, token in reversed(list(enumerate(peers)))}
         leader = leaders[peers[rank]]

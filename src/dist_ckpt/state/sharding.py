@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dist_ckpt.errors import UnsupportedStateError
 from dist_ckpt.format.layout import Box, Shape, shape_problem
-from dist_ckpt.state.tensors import DTYPE_NAMES, new_tensor
+from dist_ckpt.state.tensors import DTYPE_NAMES, is_lazy, new_tensor
 
 _Runs = list[tuple[int, int]]  # (start, length) along one dimension
 _Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
@@ -58,7 +58,7 @@ def held_by_rank(tensor: torch.Tensor, path: str) -> Held:
 
 
 def _check_plain(local: torch.Tensor, path: str) -> None:
-    if isinstance(local, torch.nn.parameter.UninitializedTensorMixin):
+    if is_lazy(local):
         problem = "belongs to a lazy module that has not run yet. Run one forward pass first"
     elif type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_memory(local):
         problem = f"is a {type(local).__name__}, whose data is not plain memory. Store its inner tensors instead"
@@ -150,6 +150,13 @@ def describe(tensor: DTensor) -> dict[str, Any]:
     }
 
 
+def is_description(description: Any, shape: Shape) -> bool:
+    """Whether `describe` could have said this of a tensor of that shape."""
+    if not (isinstance(description, dict) and all(isinstance(description.get(k), list) for k in ("dims", "mesh"))):
+        return False
+    return all(dim is None or (type(dim) is int and -len(shape) <= dim < len(shape)) for dim in description["dims"])
+
+
 def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An empty tensor with the template's shape, device, sharding and memory format."""
     local = held_by_rank(template, "The template").local
@@ -162,7 +169,9 @@ def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return DTensor.from_local(made, mesh, placements, shape=template.shape, stride=template.stride())
 
 
-def new_sharded(shape: Shape, dtype: torch.dtype, description: dict[str, Any], meshes: Sequence[DeviceMesh]) -> Any:
+def new_sharded(
+    shape: Shape, dtype: torch.dtype, description: dict[str, Any], meshes: Sequence[DeviceMesh]
+) -> DTensor | None:
     """An empty DTensor on the live mesh that is most like the saved one; None if no mesh fits."""
     dims = description["dims"]
     fitting = [mesh for mesh in meshes if mesh.ndim == len(dims) and mesh.get_coordinate() is not None]
@@ -174,3 +183,25 @@ def new_sharded(shape: Shape, dtype: torch.dtype, description: dict[str, Any], m
     local = new_tensor(local_shape, dtype, torch.device(mesh.device_type))
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+class Templates:
+    """The live job's DTensors, which show how to shard a saved tensor that has no live counterpart yet."""
+
+    def __init__(self) -> None:
+        self._meshes: list[DeviceMesh] = []
+        self._by_shape: dict[Shape, list[DTensor]] = {}
+
+    def add(self, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, DTensor) and not tensor.is_meta:
+            self._by_shape.setdefault(tuple(tensor.shape), []).append(tensor)
+            if not any(mesh is tensor.device_mesh for mesh in self._meshes):
+                self._meshes.append(tensor.device_mesh)
+
+    def new(self, shape: Shape, dtype: torch.dtype, description: dict[str, Any]) -> torch.Tensor | None:
+        """None if the job has no mesh that fits."""
+        alike = self._by_shape.get(shape, [])
+        template = next((tensor for tensor in alike if describe(tensor) == description), None)
+        if template is None and len({(tensor.device_mesh, tensor.placements) for tensor in alike}) == 1:
+            template = alike[0]  # another layout than was saved, but the only one for this shape
+        return new_sharded(shape, dtype, description, self._meshes) if template is None else new_like(template, dtype)

@@ -9,17 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from dist_ckpt.errors import StateMismatchError, UnsupportedStateError
+from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, UnsupportedStateError
 from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.sharding import Held
-from dist_ckpt.state.tensors import CPU, accelerator, new_tensor, same_bits, torch_dtype
+from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
 
 # Chooses the tensor that a node of a value becomes, and asks the source to fill it.
 Placer = Callable[[Tree, StoredTensor], torch.Tensor]
@@ -44,9 +43,11 @@ class Findings:
 
     requests: list[Request] = field(default_factory=list)
     after_read: list[Callable[[], None]] = field(default_factory=list)
+    late_writes: list[tuple[str, Callable[[], None]]] = field(default_factory=list)  # before any object loads
     problems: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     settled: set[str] = field(default_factory=set)  # objects whose stored keys need no further account
+    unclaimed: set[str] = field(default_factory=set)  # this rank's own keys, for which it now has no place
     reset: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     cast: list[str] = field(default_factory=list)
@@ -59,7 +60,7 @@ class Source:
         self.checkpoint, self.rank, self.world_size, self.allow_cast = checkpoint, rank, world_size, allow_cast
         self.resized = world_size != checkpoint.summary.world_size
         self.findings = Findings()
-        self.meshes: list[DeviceMesh] = []
+        self.templates = sharding.Templates()
         self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
         self.saved_rank: int | None = None if self.resized else rank
         self._is_chosen = False
@@ -74,10 +75,10 @@ class Source:
         return view
 
     def has_value(self, key: str) -> bool:
-        return key in self.checkpoint.contents.values or key in self.checkpoint.contents.per_rank_values
+        return key in self.checkpoint.contents.values or self._is_among(self.checkpoint.value_sources(key))
 
     def has_tensor(self, key: str) -> bool:
-        return key in self.checkpoint.contents.tensors or key in self.checkpoint.contents.per_rank_tensors
+        return key in self.checkpoint.contents.tensors or self._is_among(self.checkpoint.tensor_sources(key))
 
     def tree(self, key: str) -> Tree:
         self._note(key, self.checkpoint.value_sources(key))
@@ -85,7 +86,10 @@ class Source:
 
     def stored(self, key: str) -> StoredTensor:
         self._note(key, self.checkpoint.tensor_sources(key))
-        return self.checkpoint.tensor(key, self.saved_rank)
+        stored = self.checkpoint.tensor(key, self.saved_rank)
+        if stored.size > self.checkpoint.summary.bytes:  # before memory is allocated for it
+            raise CorruptCheckpointError(f"The stored tensor {key!r} has an absurd size: {stored.size} bytes.")
+        return stored
 
     def value(self, key: str, place: Placer | None = None, objects: Mapping[str, object] | None = None) -> Pending:
         return self.subtree(key, self.tree(key), place, objects)
@@ -93,14 +97,21 @@ class Source:
     def subtree(
         self, key: str, tree: Tree, place: Placer | None = None, objects: Mapping[str, object] | None = None
     ) -> Pending:
+        tensors: dict[int, torch.Tensor] = {}
         for node in tensor_nodes(tree):
+            if "sharded" in node and not sharding.is_description(node["sharded"], self.stored(node["key"]).shape):
+                raise malformed(key)
             slot = (node["key"], self.saved_rank)
-            if slot not in self._placed:  # a tensor with several names stays one tensor
-                self._placed[slot] = (place or self.new)(node, self.stored(node["key"]))
+            tensor = self._placed.get(slot)  # a tensor with several names stays one tensor
+            if tensor is None:
+                tensor = self._placed[slot] = (place or self.new)(node, self.stored(node["key"]))
+            elif _is_learned(tensor) and not (node.get("parameter") or node.get("requires_grad")):
+                tensor = tensor.detach()
+            tensors[id(node)] = tensor
         pending = Pending()
 
         def build() -> None:
-            pending.value = decode(tree, key, lambda node: self._placed[node["key"], self.saved_rank], objects)
+            pending.value = decode(tree, key, lambda node: tensors[id(node)], objects)
 
         self.findings.after_read.append(build)
         return pending
@@ -116,8 +127,12 @@ class Source:
         elif self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
             earlier, _ = self._filled.setdefault(identity(tensor, held), (stored, tensor))
             if earlier is stored:
-                self.findings.requests.append(Request(stored, _without_repeats(held), live=True))
                 self._take(tensor)
+                if _has_repeats(tensor):
+                    whole = self.fill(stored, new_tensor(stored.shape, tensor.dtype, tensor.device))
+                    self.findings.late_writes.append((name, lambda: _write_repeated(tensor, whole)))
+                else:
+                    self.findings.requests.append(Request(stored, held, live=True))
             elif earlier.key != stored.key:
                 self._require_equal(name, earlier, stored, tensor)
         return tensor
@@ -136,7 +151,7 @@ class Source:
             and (tuple(live.shape), live.dtype) == (stored.shape, torch_dtype(stored.dtype))
             and live.requires_grad == bool(node.get("requires_grad"))
             and live.grad_fn is None
-            and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or 0 in live.stride())
+            and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or _has_repeats(live))
             and self._take(live)
         ):
             return self.overwrite(stored.key, stored, live)
@@ -153,13 +168,16 @@ class Source:
         if like is not None and tuple(like.shape) == stored.shape and (isinstance(like, DTensor) or not like.is_cpu):
             tensor = sharding.new_like(like, dtype)
         elif "sharded" in node:
-            meshes = [like.device_mesh] if isinstance(like, DTensor) else self.meshes
-            if like is None or isinstance(like, DTensor) or tuple(like.shape) != stored.shape:
-                tensor = sharding.new_sharded(stored.shape, dtype, node["sharded"], meshes)
+            if isinstance(like, DTensor):
+                tensor = sharding.new_sharded(stored.shape, dtype, node["sharded"], [like.device_mesh])
+            elif like is None or tuple(like.shape) != stored.shape:
+                tensor = self.templates.new(stored.shape, dtype, node["sharded"])
         if tensor is None:
             device = accelerator() if node.get("accelerator") else CPU
             tensor = new_tensor(stored.shape, dtype, device if like is None or like.is_cpu else like.device)
         self.fill(stored, tensor)
+        if node.get("requires_grad") and not (dtype.is_floating_point or dtype.is_complex):
+            raise malformed(stored.key)
         if node.get("parameter"):
             return torch.nn.Parameter(tensor, bool(node.get("requires_grad")))
         return tensor.requires_grad_() if node.get("requires_grad") else tensor
@@ -176,8 +194,7 @@ class Source:
 
     def _take(self, tensor: torch.Tensor) -> bool:
         """Note that a live tensor's memory is spoken for. False if some of it already was."""
-        if isinstance(tensor, DTensor) and not any(mesh is tensor.device_mesh for mesh in self.meshes):
-            self.meshes.append(tensor.device_mesh)
+        self.templates.add(tensor)
         local = sharding.held_by_rank(tensor, "A live tensor").local
         if not local.numel():
             return True
@@ -189,6 +206,10 @@ class Source:
             return False
         ranges.append((start, stop))
         return True
+
+    def _is_among(self, sources: list[int] | None) -> bool:
+        """A view of one rank does not see what only other ranks saved."""
+        return sources is not None and not (self._is_chosen and sources[self.saved_rank or 0] < 0)
 
     def _note(self, key: str, sources: list[int] | None) -> None:
         self.findings.used.add(key)
@@ -207,11 +228,24 @@ class Source:
         self.findings.after_read.append(check)
 
 
-def _without_repeats(held: Held) -> Held:
-    """An expanded tensor, such as position ids, can be written only through its first row."""
-    local = held.local
-    if 0 not in local.stride() or len(held.parts) != 1 or local.shape != held.shape:
-        return held
-    sizes = tuple(size if stride else 1 for size, stride in zip(local.shape, local.stride(), strict=True))
-    box = held.parts[0].box._replace(sizes=sizes)
-    return Held(local[tuple(slice(size) for size in sizes)], held.shape, (sharding.Part(box, box),))
+def malformed(key: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+
+
+def _is_learned(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+
+
+def _has_repeats(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is expanded, as position ids often are."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return not isinstance(tensor, DTensor) and tensor.numel() > 0 and any(n > 1 and not step for n, step in steps)
+
+
+def _write_repeated(live: torch.Tensor, whole: torch.Tensor) -> None:
+    """An expanded tensor is written through its first row. If the saved rows differ, it needs memory of its own."""
+    first = tuple(slice(None if step else 1) for step in live.stride())
+    if same_bits(whole[first].expand(whole.shape), whole):
+        copy_into(live.detach()[first], whole[first])
+    else:
+        live.data = whole

@@ -17,6 +17,8 @@ from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import torch_dtype
 
+_NOT_BEGUN = "not begun"
+
 
 class StatefulAdapter(Adapter):
     kind = "stateful"
@@ -27,6 +29,8 @@ class StatefulAdapter(Adapter):
 
     def prepare(self, source: Source) -> Apply:
         like = self._live_tensors()
+        for tensor in like.values():
+            source.templates.add(tensor)
         at_risk: dict[str, torch.dtype] = {}
 
         def place(node: Tree, stored: StoredTensor) -> torch.Tensor:
@@ -68,7 +72,7 @@ class SchedulerAdapter(StatefulAdapter):
     kind = "scheduler"
 
     def entry(self) -> ObjectEntry:
-        return ObjectEntry(self.kind, type(self.obj).__name__)
+        return ObjectEntry(self.kind, _class_names(self.obj))
 
     def check(self, state: Any) -> None:
         saved, live = _outline(state), _outline(self.obj.state_dict())
@@ -79,20 +83,42 @@ class SchedulerAdapter(StatefulAdapter):
             )
 
 
+def _class_names(scheduler: Any) -> str:
+    inner = ", ".join(map(_class_names, getattr(scheduler, "_schedulers", ())))
+    return type(scheduler).__name__ + (f"({inner})" if inner else "")
+
+
 def _outline(state: Any) -> Any:
     if not isinstance(state, dict):
-        return None
-    if "_schedulers" in state:
+        return "no"
+    if isinstance(state.get("_schedulers"), list):
         return [_outline(inner) for inner in state["_schedulers"]]
-    return len(state["base_lrs"]) if "base_lrs" in state else None
+    rates = state.get("base_lrs", state.get("min_lrs"))  # ReduceLROnPlateau has only the latter
+    return len(rates) if isinstance(rates, list | tuple) else None
 
 
 class TorchdataLoaderAdapter(StatefulAdapter):
     """torchdata's StatefulDataLoader draws from the global RNG whenever it makes an iterator."""
 
+    def capture(self, out: Capture) -> None:
+        # Asking a loader that has not begun would make its iterator, and the run would miss that draw.
+        if getattr(self.obj, "_iterator", True) is not None or self.obj.next_iter_state is not None:
+            out.add_value(self.key, self.obj.state_dict())
+        else:
+            out.add_value(self.key, {_NOT_BEGUN: [generator.get_state() for generator in self._generators()]})
+
     def load_plain(self, value: Any) -> None:
-        self.obj.load_state_dict(value)
-        self.obj.state_dict()  # makes the iterator now, before the RNG is restored; the next iter() takes it over
+        if _NOT_BEGUN in value:
+            self.obj.load_state_dict({})
+            for generator, state in zip(self._generators(), value[_NOT_BEGUN], strict=True):
+                generator.set_state(state)
+        else:
+            self.obj.load_state_dict(value)
+            self.obj.state_dict()  # makes the iterator now, before the RNG is restored; the next iter() takes it over
+
+    def _generators(self) -> list[torch.Generator]:
+        owners = self.obj, self.obj.sampler, getattr(self.obj.batch_sampler, "sampler", None)
+        return [one.generator for one in owners if isinstance(getattr(one, "generator", None), torch.Generator)]  # type: ignore[union-attr]
 
     def _live_tensors(self) -> dict[str, torch.Tensor]:
         return {}

@@ -43,6 +43,15 @@ def accelerator() -> torch.device:
     return torch.device(found.type, torch.accelerator.current_device_index()) if found else CPU
 
 
+def is_lazy(value: object) -> bool:
+    """Whether it is a lazy module's tensor that has no shape yet."""
+    return isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (is_lazy(value) or value.layout == torch.strided)
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether `memory_of` can show the tensor's bytes."""
     return tensor.is_cpu and tensor.is_contiguous()

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError
 from dist_ckpt.storage import threads
+from dist_ckpt.storage.memory import copy_bytes
 
 R = TypeVar("R")
 
@@ -24,6 +25,7 @@ class Store(ABC):
 
     writers = 4
     readers = 4
+    _fills_cache = True
 
     def __init__(self, prefix: str, root: str, deadline: float) -> None:
         self._prefix = prefix
@@ -49,6 +51,12 @@ class Store(ABC):
 
     def with_deadline(self, seconds: float) -> Store:
         return self._changed(self.root, min(seconds, self.deadline))
+
+    def without_caching(self) -> Store:
+        """A view whose reads use the page cache but do not fill it, which costs as much as the read itself."""
+        other = copy.copy(self)
+        other._fills_cache = False
+        return other
 
     @abstractmethod
     def names(self, path: str = "") -> list[str]:
@@ -149,12 +157,12 @@ class Store(ABC):
             raise CorruptCheckpointError(f"{self.url_of(path)} has {size} bytes, past the limit of {limit}.")
 
 
-def fill(buffers: Sequence[memoryview], data: bytes) -> list[memoryview]:
+def fill(buffers: Sequence[memoryview], data: bytes | memoryview) -> list[memoryview]:
     """Copy `data` to the front of the buffers and return what is left of them."""
     source = memoryview(data)
     for index, buffer in enumerate(buffers):
         count = min(len(buffer), len(source))
-        buffer[:count] = source[:count]
+        copy_bytes(buffer[:count], source[:count])
         source = source[count:]
         if count < len(buffer):
             return [buffer[count:], *buffers[index + 1 :]]

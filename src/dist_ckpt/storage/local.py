@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 
+from dist_ckpt.storage import file_io
 from dist_ckpt.storage.base import Store
-from dist_ckpt.storage.memory import MIB, BufferPool, copy_bytes, round_up
+from dist_ckpt.storage.memory import MIB, BufferPool
 
-_SECTOR = 4096
 _DIRECT_FROM = MIB
-_MAX_BUFFERS_PER_READ = 1024  # IOV_MAX
-_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
 
 
@@ -31,7 +28,7 @@ class LocalStore(Store):
 
     def __init__(self, root: str, deadline: float) -> None:
         super().__init__("", root, deadline)
-        self._aligned = BufferPool(8 * MIB)
+        self._aligned = BufferPool(8 * MIB + 2 * file_io.SECTOR)
 
     def names(self, path: str = "") -> list[str]:
         def call() -> list[str]:
@@ -65,7 +62,13 @@ class LocalStore(Store):
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
         def call() -> int:
             with _open_to_read(self._full(path)) as fd:
-                _read_vector(fd, offset, list(buffers))
+                size = os.fstat(fd).st_size
+                count = min(size - offset, sum(map(len, buffers)))
+                if self._fills_cache or count < _DIRECT_FROM or file_io.is_cached(fd, offset, count):
+                    file_io.read_vector(fd, offset, list(buffers))
+                else:
+                    with self._aligned.borrow() as buffer:
+                        file_io.read_through(fd, offset, buffers, buffer)
                 return os.fstat(fd).st_size
 
         return self._bounded("read", path, call)
@@ -87,7 +90,7 @@ class LocalStore(Store):
                 except FileExistsError:
                     return False
                 except OSError as error:
-                    if error.errno not in _UNSUPPORTED | {errno.EPERM}:
+                    if error.errno not in file_io.UNSUPPORTED | {errno.EPERM}:
                         raise
                     # No hard links here. The file is still whole, but two racing jobs can both win.
                     if os.path.lexists(target):
@@ -138,9 +141,9 @@ class LocalStore(Store):
             try:
                 if size >= _DIRECT_FROM:
                     with self._aligned.borrow() as buffer:
-                        _write_through(fd, parts, size, buffer)
+                        file_io.write_through(fd, parts, size, buffer)
                 else:
-                    _write_all(fd, memoryview(b"".join(parts)))
+                    file_io.write_all(fd, memoryview(b"".join(parts)))
                 os.fsync(fd)
             finally:
                 os.close(fd)
@@ -171,71 +174,12 @@ def _open_to_read(path: str) -> Iterator[int]:
         os.close(fd)
 
 
-def _read_vector(fd: int, offset: int, buffers: list[memoryview]) -> None:
-    index = 0
-    while index < len(buffers):
-        count = os.preadv(fd, buffers[index : index + _MAX_BUFFERS_PER_READ], offset)
-        if count == 0:
-            return
-        offset += count
-        while index < len(buffers) and count >= len(buffers[index]):
-            count -= len(buffers[index])
-            index += 1
-        if count:
-            buffers[index] = buffers[index][count:]
-
-
-def _set_direct(fd: int, on: bool) -> bool:
-    """Switch direct I/O where the filesystem allows it, and say whether anything changed."""
-    direct = getattr(os, "O_DIRECT", 0)
-    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-    wanted = flags | direct if on else flags & ~direct
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETFL, wanted)
-    except OSError:
-        return False
-    return wanted != flags
-
-
-def _write_all(fd: int, data: memoryview) -> None:
-    while data:
-        try:
-            data = data[os.write(fd, data) :]
-        except OSError as error:
-            # Some mounts accept O_DIRECT and then refuse the write.
-            if error.errno != errno.EINVAL or not _set_direct(fd, False):
-                raise
-
-
-def _write_through(fd: int, parts: Iterable[memoryview], size: int, buffer: memoryview) -> None:
-    """Write with direct I/O, which needs aligned memory and whole sectors."""
-    # Only after O_DIRECT is set: where the filesystem cannot preallocate, glibc writes to every block instead,
-    # and with O_DIRECT that fails at once.
-    if _set_direct(fd, True):
-        try:
-            os.posix_fallocate(fd, 0, round_up(size, _SECTOR))
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-    used = 0
-    for part in parts:
-        while part:
-            count = min(len(part), len(buffer) - used)
-            copy_bytes(buffer[used : used + count], part[:count])
-            part, used = part[count:], used + count
-            if used == len(buffer):
-                _write_all(fd, buffer)
-                used = 0
-    _write_all(fd, buffer[: round_up(used, _SECTOR)])
-    os.ftruncate(fd, size)
-
-
 def _sync_folder(path: str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in file_io.UNSUPPORTED:
             raise
     finally:
         os.close(fd)

@@ -21,6 +21,13 @@ def allocate(size: int) -> memoryview:
     return memoryview(pages)[:size]
 
 
+def discard(memory: memoryview) -> None:
+    """Give up the contents of an allocation. Its pages stay in place until the kernel needs them."""
+    if isinstance(memory.obj, mmap.mmap):
+        with contextlib.suppress(AttributeError, OSError):
+            memory.obj.madvise(mmap.MADV_FREE)
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
