@@ -1,0 +1,88 @@
+"""Run the benchmarks and print their tables."""
+
+import tests.support.environment  # noqa: F401  # isort: skip
+
+import argparse
+import json
+import os
+import platform
+import tempfile
+import warnings
+
+import torch
+
+from benchmarks import report, resources, scale, timing
+from benchmarks.contenders import CONTENDERS
+from tests.support import s3
+from tests.support.ranks import RankGroup
+
+RACES = ("disk", "pause", "s3", "small", "replicated", "resharded", "throughput")
+FIGURES = ("memory", "growth", "idle", "scale", "list")
+PAIR = ["dist_ckpt", "DCP"]
+
+
+def on_ranks(size, function, *arguments):
+    with RankGroup(size, function, *arguments, group_timeout=600) as group:
+        return group.results(timeout=3600)
+
+
+def race(part, folder, names, repeats, figures):
+    if part == "s3":
+        if s3.SERVER != "MinIO":
+            raise SystemExit("The s3 part needs `minio` on PATH (conda-forge: minio-server).")
+        with s3.s3_server(folder):
+            return on_ranks(2, timing.s3, "s3://bucket/bench", names, repeats)[0]
+    if part == "resharded":
+        on_ranks(4, timing.save_for_resharding, folder, PAIR)
+        results = on_ranks(3, timing.resharded, folder, PAIR, repeats)
+        figures["bytes read for each byte needed, 4 to 3"] = round(max(ratio for _, ratio in results), 3)
+        return results[0][0]
+    chosen = {"small": PAIR, "replicated": PAIR, "throughput": [*PAIR, "DCP, tuned"]}.get(part, names)
+    return on_ranks(2, getattr(timing, part), folder, chosen, repeats)[0]
+
+
+def measure(part, folder, repeats):
+    if part == "memory":
+        return on_ranks(2, resources.memory, folder)[0]
+    if part == "growth":
+        return [on_ranks(2, resources.growth, f"{folder}/{layers}", layers, repeats)[0] for layers in (5, 17, 58)]
+    if part == "idle":
+        return on_ranks(2, resources.idle_step, folder)[0]
+    if part == "scale":
+        return {size: scale.simulate(f"{folder}/{size}", size, repeats) for size in (64, 256, 1024)}
+    return scale.listing(folder, repeats)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(RACES + FIGURES)}; by default all")
+    parser.add_argument("--repeats", type=int, default=5, help="timed rounds after the warm-up")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
+    parser.add_argument("--json", help="write every time to this file")
+    parser.add_argument("--chart", help="draw the main rows into this PNG file")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*RACES, *FIGURES}:
+        parser.error(f"unknown parts: {', '.join(unknown)}")
+    warnings.simplefilter("ignore")  # the peers' deprecations
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores", flush=True)
+    races, figures = {}, {}
+    for part in options.parts or RACES + FIGURES:
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=os.path.abspath(options.folder)) as folder:
+            if part in RACES:
+                result = race(part, folder, options.contenders, options.repeats, figures)
+                races |= result
+                print(f"\n{report.race_table(result)}", flush=True)
+            else:
+                figures[part] = measure(part, folder, options.repeats)
+        if options.json:
+            with open(options.json, "w") as file:
+                json.dump({"races": races, "figures": figures}, file, indent=1)
+    for name, value in figures.items():
+        print(f"\n{name}: {json.dumps(value)}")
+    if options.chart:
+        report.chart(races, options.chart)
+
+
+if __name__ == "__main__":
+    main()
