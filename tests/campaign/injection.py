@@ -9,7 +9,7 @@ import threading
 from dist_ckpt.errors import StorageError
 from dist_ckpt.format.names import GENERATIONS, MANIFEST
 from dist_ckpt.run import commit
-from dist_ckpt.storage import local
+from dist_ckpt.storage import file_io, local
 from dist_ckpt.storage.s3 import S3Store
 from tests.campaign import disk
 from tests.campaign.faults import DISK, REQUESTS, S3
@@ -98,14 +98,14 @@ class Injector:
         if self._place.ballast:
             disk.fill(self._place.ballast)
             return
-        write_all = local._write_all
+        write_all = file_io.write_all
 
         def refuse(fd, data):
             if self._is_full:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             write_all(fd, data)
 
-        local._write_all = refuse
+        file_io.write_all = refuse
 
     def _at_stage(self, act):
         when, method, pattern = _STAGES[self._job.stage]

@@ -11,6 +11,13 @@ import threading
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import Credentials
+
+from tests.support.environment import ACCESS_KEY, SECRET_KEY
+
 ALWAYS = math.inf
 
 _CODES = {
@@ -32,6 +39,7 @@ class Rule:
       "silence"     never answer
       "lost reply"  pass the request on, then close the connection
       "cut reply"   pass the request on, and close the connection halfway through the body
+      "ignore the condition"  pass the request on without If-None-Match, as an old server would treat it
     """
 
     action: int | str
@@ -105,6 +113,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             error = f"<Error><Code>{_CODES[action]}</Code><Message>injected</Message></Error>".encode()
             self._reply(action, [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
             return
+        if action == "ignore the condition":
+            self._sign_without_condition()
+            action = None
         if action == "silence":
             proxy.closed.wait()
         elif action != "reset":
@@ -119,6 +130,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.close_connection = True
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+    def _sign_without_condition(self):
+        kept = {name: self.headers[name] for name in ("Host", "Content-Length")}
+        request = AWSRequest(self.command, f"http://{kept['Host']}{self.path}", kept)
+        request.context["client_config"] = Config(s3={"payload_signing_enabled": False})
+        S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)
+        self.headers = request.headers
 
     def _forward(self, upstream, body):
         # The Host header goes on unchanged, because the signature covers it.

@@ -88,11 +88,8 @@ class NoticeWatch:
         self._notice = notice
         self._stopped = threading.Event()
         self._has_warned = False
-        self._old = self._poll() or set()
-        if self._old:
-            log.warning(
-                "This machine already shows a preemption notice (%s). Training goes on until it ends.", min(self._old)
-            )
+        self._old: set[str] | None = None  # until the service first answers
+        self._look()
         threading.Thread(target=self._watch, name="dist_ckpt-notice", daemon=True).start()
 
     def stop(self) -> None:
@@ -100,10 +97,18 @@ class NoticeWatch:
 
     def _watch(self) -> None:
         while not self.received and not self._stopped.wait(self._notice.every_seconds):
-            shown = self._poll()
-            if shown is not None:
-                self.received = bool(shown - self._old)
-                self._old &= shown
+            self._look()
+
+    def _look(self) -> None:
+        shown = self._poll()
+        if shown is None:
+            return
+        if self._old is None:
+            self._old = shown
+            if shown:
+                log.warning("This machine already shows a preemption notice (%s). Training goes on.", min(shown))
+        self.received = bool(shown - self._old)
+        self._old &= shown
 
     def _poll(self) -> set[str] | None:
         ask, usual = _CLOUDS[self._notice.cloud]

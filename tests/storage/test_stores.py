@@ -1,0 +1,148 @@
+"""One contract for every store, and what is special to each."""
+
+import errno
+import os
+import random
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+
+from dist_ckpt import CorruptCheckpointError, StorageError, UsageError
+from dist_ckpt.errors import MissingFileError
+from dist_ckpt.storage import file_io, open_store
+from dist_ckpt.storage.threads import map_parallel
+from tests.support import s3
+from tests.support.proxy import ALWAYS, Proxy
+from tests.support.runs import committed_steps, restore_tiny, save_steps
+
+DATA = random.Random(0).randbytes(9 * 2**20 + 123)
+
+
+@pytest.fixture(params=["disk", "s3", "fsspec"])
+def anywhere(request):
+    if request.param == "fsspec":
+        return f"memory://{uuid.uuid4().hex}/run"
+    return request.getfixturevalue("run" if request.param == "disk" else "s3_location")
+
+
+def read_range(store, offset, *sizes):
+    buffers = [memoryview(bytearray(size)) for size in sizes]
+    return store.read_into("file", offset, buffers), b"".join(buffers)
+
+
+def test_files_ranges_and_listings(anywhere):
+    store, other = open_store(anywhere), open_store(anywhere)
+    assert (other.names(), other.sizes("absent")) == ([], {})
+    store.write("file", [memoryview(DATA[:5]), memoryview(DATA[5:])], len(DATA))
+    store.put("folder/empty", b"")
+    assert (sorted(other.names()), other.sizes()) == (["file", "folder"], {"file": len(DATA)})
+    assert (other.read("file", len(DATA)), other.read("folder/empty", 0)) == (DATA, b"")
+    for view in (other, other.without_caching()):
+        assert read_range(view, 4097, 3, 2**23 + 70_000) == (len(DATA), DATA[4097 : 4100 + 2**23 + 70_000])
+        assert read_range(view, len(DATA) - 2, 4) == (len(DATA), DATA[-2:] + b"\0\0")
+        assert read_range(view, len(DATA) + 1, 1) == (len(DATA), b"\0")
+    with pytest.raises(CorruptCheckpointError, match="past the limit"):
+        other.read("file", 10)
+    store.delete("file")
+    store.delete("file")
+    for read in (lambda: other.read("file", 10), lambda: read_range(other, 0, 1)):
+        with pytest.raises(MissingFileError):
+            read()
+
+
+def test_create_never_overwrites(anywhere):
+    store = open_store(anywhere)
+    assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [False] * 3
+    assert store.read("a/file", 99) == b"first" and store.honours_create("a/file", b"first")
+    assert store.names("a") == ["file"]
+
+
+def test_a_race_to_create_has_one_winner(location):
+    if location.startswith("s3") and s3.SERVER == "moto":
+        pytest.skip("moto's create is not atomic")
+    store = open_store(location)
+    for name in map(str, range(10)):
+        won = map_parallel(lambda number: store.create(name, b"%d" % number), range(6), 6)  # noqa: B023
+        assert won.count(True) == 1 and store.read(name, 9) == b"%d" % won.index(True)
+
+
+def test_a_name_is_never_a_pattern(anywhere):
+    odd, plain = f"{anywhere}/my rün[1] *?#%41", f"{anywhere}/my rün1 x"
+    save_steps(plain, [1, 2])
+    save_steps(odd + "/", [3, 4], keep_last=1)
+    assert (committed_steps(plain), committed_steps(odd), restore_tiny(odd).step) == ([1, 2], [4], 4)
+
+
+def test_local_locations_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "é run"
+    typed = [folder, "~/é run/", "é run", "./x/../é run//", folder.as_uri(), f"file://{folder}", "file://~/é run"]
+    assert {open_store(location).url for location in typed} == {str(folder)}
+    assert open_store("S3://bucket//run/").url == "s3://bucket/run"
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("", "must be a path or a URL"),
+        (None, "must be a path or a URL"),
+        (Path("s3://bucket/run"), "lost a slash"),
+        ("s3://", "bucket's name"),
+        ("http://127.0.0.1:9/bucket", "AWS_ENDPOINT_URL"),
+        ("s4://bucket/run", "Cannot open s4://"),
+    ],
+)
+def test_a_bad_location_is_refused(location, message):
+    with pytest.raises(UsageError, match=message):
+        open_store(location)
+
+
+def test_a_mount_without_hard_links_or_direct_io(run, monkeypatch, caplog):
+    def refuse(*args):
+        raise OSError(errno.EPERM, "not here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(file_io, "_set_direct", lambda fd, on: False)
+    save_steps(run, [1])
+    assert restore_tiny(run).step == 1 and "ignores create-if-absent" in caplog.text
+    store = open_store(run).without_caching()
+    store.put("file", DATA)
+    assert read_range(store, 0, len(DATA)) == (len(DATA), DATA)
+
+
+def test_a_dead_mount_costs_one_deadline(run, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(os, "listdir", lambda path: release.wait())
+    with pytest.raises(StorageError, match=r"no answer in 0\.1 s"):
+        open_store(run, deadline=0.1).names()
+    release.set()
+
+
+@pytest.mark.parametrize("fault", [500, 503, 409, "reset", "lost reply", "cut reply"])
+def test_s3_requests_outlast_a_passing_fault(s3_location, s3_endpoint, fault):
+    with Proxy(s3_endpoint) as proxy:
+        store = open_store(s3_location, proxy.options)
+        rules = [proxy.add(fault, pattern) for pattern in ("PUT.*file", "PUT.*new", "GET.*file", "list-type")]
+        store.put("file", DATA[:200_000])
+        assert store.create("new", b"mine")
+        assert read_range(store, 7, 150_000) == (200_000, DATA[7:150_007])
+        assert store.sizes() == {"file": 200_000, "new": 4}
+    assert [rule.hits for rule in rules] == [1] * 4
+
+
+def test_a_silent_server_costs_one_deadline_and_leaves_no_upload(s3_location, s3_endpoint):
+    with Proxy(s3_endpoint) as proxy:
+        proxy.add("silence", "", ALWAYS)
+        with pytest.raises(StorageError, match="Cannot write"):
+            open_store(s3_location, proxy.options, 1.0).put("file", DATA)
+    assert open_store(s3_location).names() == []
+    assert not s3.client(s3_endpoint).list_multipart_uploads(Bucket="bucket").get("Uploads")
+
+
+def test_a_mistyped_bucket_is_an_error_and_is_not_created(s3_endpoint):
+    with pytest.raises(StorageError, match="the bucket does not exist"):
+        save_steps("s3://bukcet/run", [1])
+    assert [one["Name"] for one in s3.client(s3_endpoint).list_buckets()["Buckets"]] == ["bucket"]
