@@ -1,5 +1,9 @@
 import tests.support.environment  # noqa: F401  # isort: skip
 
+import functools
+import gc
+
+import botocore.loaders
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +13,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# For speed alone: each new S3 client would parse the service's description again, and each full collection
+# walks all of torch and Lightning.
+_load_file = functools.cache(botocore.loaders.JSONFileLoader().load_file)
+botocore.loaders.JSONFileLoader.load_file = staticmethod(_load_file)
+gc.set_threshold(20_000, 20, 50)
 
 
 def pytest_terminal_summary(terminalreporter):

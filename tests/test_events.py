@@ -10,7 +10,9 @@ def test_each_kind_comes_with_its_bytes_and_time(run, tmp_path, caplog):
     save_steps(run, [1, 2])
     flip_byte(folder_of(run, 2), "rank-00000.json")
     events = []
-    with Checkpointer(run, tiny_state(), keep_last=1, backup_to=tmp_path / "b", backup_keep_last=1, on_event=events.append) as ckpt:
+    with Checkpointer(
+        run, tiny_state(), keep_last=1, backup_to=tmp_path / "b", backup_keep_last=1, on_event=events.append
+    ) as ckpt:
         ckpt.restore()
         folder = ckpt.save_async(3).result()
     kinds = [(event.kind, event.step) for event in events]

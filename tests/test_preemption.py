@@ -79,11 +79,11 @@ def test_workers_survive_the_signal_and_end_with_their_trainer(run, loader, sent
     def job(rank):
         trainer = Trainer(num_workers=2)
         stock = torch.utils.data.DataLoader(Samples(), num_workers=2)
-        workers = []
+        workers, inherited = [], set(multiprocessing.active_children())
 
         def send(step):
             if step == 1:
-                workers.extend(multiprocessing.active_children())
+                workers.extend(set(multiprocessing.active_children()) - inherited)
                 ids = [-os.getpid()] if sent_to == "the group" else [os.getpid(), *(one.pid for one in workers)]
                 if (sender := os.fork()) == 0:  # as from a scheduler: the sender is not the trainer
                     os.setpgid(0, 0)

@@ -49,7 +49,9 @@ def test_a_backup_killed_halfway_leaves_nothing_visible_and_then_completes(tmp_p
     def killed(rank):
         kind = type(open_store(location))
         write = kind.write
-        kind.write = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[1] == "rank-00002-000.safetensors" else write(*a)
+        kind.write = lambda *a: (
+            os.kill(os.getpid(), signal.SIGKILL) if a[1] == "rank-00002-000.safetensors" else write(*a)
+        )
         main(["backup", str(source), location, "--workers", "1"])
 
     assert run_ranks(1, killed, may_die=True) == [Died(-signal.SIGKILL)]
@@ -58,7 +60,9 @@ def test_a_backup_killed_halfway_leaves_nothing_visible_and_then_completes(tmp_p
     assert len(arrived) == 2
     (done,) = dist_ckpt("backup", source, location, "--json").json["copied"]
     assert done["bytes"] == folder_of(source, 1).sizes().get("rank-00002-000.safetensors") + sum(
-        size for name, size in folder_of(source, 1).sizes().items() if name.startswith("rank-") and name.endswith("json")
+        size
+        for name, size in folder_of(source, 1).sizes().items()
+        if name.startswith("rank-") and name.endswith("json")
     )
     assert files(folder_of(location, 1)) == files(folder_of(source, 1))
 

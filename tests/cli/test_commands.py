@@ -69,7 +69,10 @@ def test_verify_names_the_file_the_rank_and_the_tensors(trained, run):
     folder_of(run, 2).delete("rank-00002.json")
     ran = dist_ckpt("verify", run, "--json")
     damage = [(one["file"], one["rank"], one["tensors"]) for one in ran.json["checkpoints"][0]["damage"]]
-    assert (ran.code, damage) == (4, [("rank-00002.json", 2, []), ("rank-00001-000.safetensors", 1, ["model/0.weight"])])
+    assert (ran.code, damage) == (
+        4,
+        [("rank-00002.json", 2, []), ("rank-00001-000.safetensors", 1, ["model/0.weight"])],
+    )
 
 
 def test_verify_all(location):
@@ -102,7 +105,11 @@ def test_diff_names_config_names_and_values(run):
     found = ran.json
     assert (ran.code, found["config"]) == (1, {"lr": {"a": 1, "b": 2}})
     assert (found["only_in_a"], found["only_in_b"]) == (["v/old"], ["v/new"])
-    assert [(one["name"], one["kind"]) for one in found["changed"]] == [("s", "shape"), ("v/n", "value"), ("w", "elements")]
+    assert [(one["name"], one["kind"]) for one in found["changed"]] == [
+        ("s", "shape"),
+        ("v/n", "value"),
+        ("w", "elements"),
+    ]
     assert "2 of 4 elements, by up to 2" in dist_ckpt("diff", run, run, "--step-a", "1", "--only", "w").out
 
 
@@ -162,7 +169,7 @@ def test_commands_start_without_torch_and_show_progress_on_a_terminal(run, tmp_p
     save(run, {"model": torch.nn.Linear(2, 2)})
     commands = [[name, run] for name in ("list", "inspect", "verify", "prune", "pin")]
     commands += [["diff", run, run], ["backup", run, f"{tmp_path}/copy"], ["export", run, f"{tmp_path}/out"]]
-    commands += [["resume", run, "--dry-run", "--", "train.py"]]
+    commands += [["resume", run, "--dry-run", "--", __file__]]
     script = (
         "import sys; from dist_ckpt.cli import main\n"
         f"for words in {commands!r}:\n"
@@ -171,7 +178,9 @@ def test_commands_start_without_torch_and_show_progress_on_a_terminal(run, tmp_p
         "assert 'torch' not in sys.modules"
     )
     ours, theirs = pty.openpty()
-    with subprocess.Popen([sys.executable, "-c", script], stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stderr=theirs, env={**os.environ, "TERM": "xterm"}
+    ) as process:
         os.close(theirs)
         shown = b""
         while True:

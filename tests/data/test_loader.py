@@ -93,7 +93,11 @@ def test_a_restore_after_an_epoch_s_last_batch_yields_an_empty_remainder(run):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"dataset": range(61)}, "length was 60 and is 61"), ({"seed": 1}, "seed was 0 and is 1"), ({"shuffle": False}, "shuffle")],
+    [
+        ({"dataset": range(61)}, "length was 60 and is 61"),
+        ({"seed": 1}, "seed was 0 and is 1"),
+        ({"shuffle": False}, "shuffle"),
+    ],
 )
 def test_another_order_is_refused(run, change, message):
     save(run, {"data": ElasticDataLoader(range(60), 12)})

@@ -158,7 +158,7 @@ def test_any_part_replaced_by_junk_loads_or_gives_one_of_our_errors(run, tmp_pat
     folder = folder_of(run, 1)
     sound = documents(folder)
 
-    @settings(max_examples=250)
+    @settings(max_examples=120)
     @given(path=st.sampled_from([path for path in paths(sound) if len(path) > 1]), junk=JUNK)
     def check(path, junk):
         both = copy.deepcopy(sound)

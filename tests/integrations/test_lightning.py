@@ -323,10 +323,10 @@ def test_the_commands_read_the_run(run, tmp_path):
 def test_a_lightning_checkpoint_starts_the_run_and_then_gives_way(run, tmp_path):
     job = Job(options={"limit_val_batches": 0})
     old = job.fit(None, max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "old")])
-    first = job.fit(run, ckpt_path=tmp_path / "old.ckpt", max_steps=6)
+    first = job.fit(run, ckpt_path=tmp_path / "old.ckpt", signal_at=5)
     second = job.fit(run, ckpt_path=tmp_path / "old.ckpt")
     assert_same(first.starts[4]["tensors"], old.end["tensors"])
-    assert_same(second.starts[6]["tensors"], first.end["tensors"])
+    assert (first.end, min(second.starts)) == (None, 6)
     assert old.batches | first.batches | second.batches == job.fit(None).batches
 
 

@@ -37,7 +37,9 @@ def learn(model, *optimizers, dtype=torch.float32):
 def look(value):
     """A copy of what an object shows, made without the library."""
     if isinstance(value, torch.optim.Optimizer):
-        groups = [{**group, "params": [(p, value.state.get(p)) for p in group["params"]]} for group in value.param_groups]
+        groups = [
+            {**group, "params": [(p, value.state.get(p)) for p in group["params"]]} for group in value.param_groups
+        ]
         return look(groups)
     if isinstance(value, torch.Generator):
         return value.get_state()

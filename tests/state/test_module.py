@@ -23,11 +23,11 @@ def tied():
 
 
 class Odd(nn.Linear):
-    """Buffers that are replaced, grown, expanded or sparse, and extra state."""
+    """Buffers that are replaced, sized late, expanded or sparse, and extra state."""
 
     def __init__(self):
         super().__init__(4, 4)
-        self.register_buffer("history", torch.empty(0))
+        self.register_buffer("sized_by_data", torch.empty(0))
         self.register_buffer("positions", torch.arange(4).expand(6, 4))
         self.register_buffer("drift", torch.zeros(4).expand(6, 4))
         self.register_buffer("mask", torch.eye(4).to_sparse())
@@ -35,7 +35,7 @@ class Odd(nn.Linear):
         self.calls = []
 
     def forward(self, batch):
-        self.history = torch.cat([self.history, batch[0]])
+        self.sized_by_data = batch[0].clone()
         self.drift = self.drift + batch
         self.mask = (batch[:4] > 0).float().to_sparse()
         self.calls.append(len(self.calls))
@@ -88,7 +88,7 @@ def test_odd_buffers_and_extra_state_resume(run):
 
 
 def test_a_lazy_module_is_restored_before_its_first_forward_pass(run):
-    with pytest.raises(UnsupportedStateError, match="model/weight.*lazy module"):
+    with pytest.raises(UnsupportedStateError, match=r"model/weight.*lazy module"):
         save(run, {"model": nn.LazyLinear(4)})
     assert_resumes(run, lambda: training(nn.LazyLinear(4)), [3])
     save(run, {"model": nn.Linear(4, 4)})
@@ -133,7 +133,7 @@ def test_a_model_on_the_meta_device_is_refused(run):
     save(run, {"model": (saved := mlp())})
     model = mlp(device="meta")
     for call in (save, restore):
-        with pytest.raises(UnsupportedStateError, match="meta device. Materialise"):
+        with pytest.raises(UnsupportedStateError, match=r"meta device. Materialise"):
             call(run, {"model": model})
     restore(run, {"model": model.to_empty(device="cpu")})
     assert_same(look(model), look(saved))

@@ -37,7 +37,9 @@ def test_a_subset_needs_no_other_object_and_is_still_strict(run):
     assert_refused(run, {"model": mlp()}, "only= names modle", UsageError, only="modle")
 
 
-@pytest.mark.parametrize(("options", "is_restored"), [({}, 1), ({"rng": False}, 0), ({"only": "model", "rng": True}, 1)])
+@pytest.mark.parametrize(
+    ("options", "is_restored"), [({}, 1), ({"rng": False}, 0), ({"only": "model", "rng": True}, 1)]
+)
 def test_the_global_rng_is_optional(run, options, is_restored):
     save(run, {"model": mlp()})
     at_save, state = global_rng(), {"model": mlp()}
@@ -79,7 +81,7 @@ def test_the_read_back_catches_a_tensor_that_changed_on_its_way(run):
 
     model.register_load_state_dict_post_hook(disturb)
     restore(run, {"model": model})
-    with pytest.raises(PartialRestoreError, match="model/1.bias does not hold the stored bits"):
+    with pytest.raises(PartialRestoreError, match=r"model/1.bias does not hold the stored bits"):
         restore(run, {"model": model}, read_back=True)
 
 
@@ -109,8 +111,13 @@ def test_saving_changes_nothing(run, call):
     state["model"][0].eval()
 
     def observe():
-        tensors = [*state["model"].parameters(), *(t for one in state["optimizer"].state.values() for t in one.values())]
-        marks = [(id(one), one.data_ptr(), one._version, one.untyped_storage().resizable(), one.grad) for one in tensors]
+        tensors = [
+            *state["model"].parameters(),
+            *(t for one in state["optimizer"].state.values() for t in one.values()),
+        ]
+        marks = [
+            (id(one), one.data_ptr(), one._version, one.untyped_storage().resizable(), one.grad) for one in tensors
+        ]
         return look([state, marks, global_rng(), [module.training for module in state["model"].modules()]])
 
     before = observe()

@@ -156,7 +156,7 @@ def test_a_torchdata_loader_repeats_and_skips_nothing(run, is_iterable, workers)
 
 
 def test_a_plain_data_loader_is_refused(run):
-    with pytest.raises(UnsupportedStateError, match="data is a DataLoader.*ElasticDataLoader"):
+    with pytest.raises(UnsupportedStateError, match=r"data is a DataLoader.*ElasticDataLoader"):
         save(run, {"data": torch.utils.data.DataLoader(range(4))})
 
 
@@ -197,7 +197,7 @@ def test_an_object_that_wraps_a_model_and_its_optimizer(run):
     assert_resumes(run, lambda: ({"both": (both := Both())}, lambda _: learn(both.model, both.optimizer)))
     save(run, {"both": Both()})
     (halved := Both()).model.half()
-    with pytest.raises(PartialRestoreError, match="cast both/model/0.weight"):
+    with pytest.raises(PartialRestoreError, match=r"cast .*both/model/0\.weight"):
         restore(run, {"both": halved})
 
 
@@ -206,7 +206,7 @@ def test_a_failing_load_stops_saves_until_a_restore_succeeds(run):
     with Checkpointer(run, {"model": mlp(), "holder": holder}) as ckpt:
         ckpt.save(1)
         holder.load_state_dict = lambda state: 1 / 0
-        with pytest.raises(PartialRestoreError, match="holder raised ZeroDivisionError.*partly restored"):
+        with pytest.raises(PartialRestoreError, match=r"holder raised ZeroDivisionError.*partly restored"):
             ckpt.restore()
         ckpt.restore(only="model")
         for call in (ckpt.save, ckpt.save_async, ckpt.maybe_save):

@@ -76,7 +76,13 @@ NUMPY = hnp.arrays(hnp.scalar_dtypes() | hnp.unicode_string_dtypes(), hnp.array_
 def containers(inner):
     lists, dicts = st.lists(inner, max_size=3), st.dictionaries(KEYS | TEXT, inner, max_size=3)
     return st.one_of(
-        *(lists, lists.map(tuple), lists.map(deque), lists.map(lambda items: deque(items, 5)), st.sets(KEYS, max_size=3)),
+        *(
+            lists,
+            lists.map(tuple),
+            lists.map(deque),
+            lists.map(lambda items: deque(items, 5)),
+            st.sets(KEYS, max_size=3),
+        ),
         *(dicts, dicts.map(OrderedDict), dicts.map(Counter), dicts.map(lambda items: defaultdict(list, items))),
         inner.map(lambda child: argparse.Namespace(child=child)),
     )
@@ -277,7 +283,7 @@ def test_the_deepest_value_that_saves_also_restores(run):
 
 @pytest.mark.parametrize("value", [5, "text", (1, 2), None, mlp])
 def test_a_value_that_cannot_change_in_place_is_refused(run, value):
-    with pytest.raises(UnsupportedStateError, match="step is a .* cannot be restored in place"):
+    with pytest.raises(UnsupportedStateError, match=r"step is a .* cannot be restored in place"):
         save(run, {"step": value})
 
 

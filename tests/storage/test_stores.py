@@ -54,7 +54,9 @@ def test_files_ranges_and_listings(anywhere):
 
 def test_create_never_overwrites(anywhere):
     store = open_store(anywhere)
-    assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [False] * 3
+    assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [
+        False
+    ] * 3
     assert store.read("a/file", 99) == b"first" and store.honours_create("a/file", b"first")
     assert store.names("a") == ["file"]
 

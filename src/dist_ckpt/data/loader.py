@@ -52,9 +52,8 @@ class ElasticDataLoader(DataPosition):
                 "ElasticDataLoader needs a dataset with __len__ and __getitem__. For an iterable dataset, put "
                 "torchdata's StatefulDataLoader in the state."
             )
-        if taken := [name for name in _OWN_OPTIONS if name in options] + ["in_order"] * (
-            not options.get("in_order", True)
-        ):
+        taken = [name for name, value in options.items() if name in _OWN_OPTIONS or (name == "in_order" and not value)]
+        if taken:
             raise UsageError(f"ElasticDataLoader decides the order and the batches itself; leave out {taken[0]}=.")
         self.dataset = dataset
         self._rank, self._size = _place(dp_rank, dp_size)

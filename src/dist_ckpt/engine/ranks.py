@@ -58,9 +58,9 @@ class Ranks:
     def agree(
         self,
         local: Callable[[], T],
-        decide: Callable[[list[T]], R] = lambda _: None,
+        decide: Callable[[list[T]], R] = lambda _: None,  # type: ignore[assignment,return-value]
         *,
-        slow: bool = False,  # type: ignore[assignment,return-value]
+        slow: bool = False,
     ) -> R:
         """Run `local` on every rank, then `decide` on rank zero with their results, and give all ranks its answer.
 

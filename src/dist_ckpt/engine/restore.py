@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -98,17 +99,15 @@ class Restore:
         """`request` describes what was asked for, which must be the same on all ranks."""
         ranks, started = self._ranks, time.monotonic()
         peers = ranks.agree(lambda: (f"{request}, {self._options}", self._look()), _compare_requests)
-        searches: list[Search] = []
+        search = functools.cache(make_search)
         damage: CorruptCheckpointError | None = None
 
         def choose() -> tuple[tuple[int, str, bytes] | None, list[Event]]:
-            searches[:] = searches or [make_search()]
             if damage is not None:
-                searches[0].reject(damage)
-            checkpoint = searches[0].next()
-            return (*self._locate(checkpoint.folder), checkpoint.manifest_bytes) if checkpoint else None, searches[
-                0
-            ].skipped
+                search().reject(damage)
+            checkpoint = search().next()
+            offer = (*self._locate(checkpoint.folder), checkpoint.manifest_bytes) if checkpoint else None
+            return offer, search().skipped
 
         reported = 0
         while True:

@@ -55,7 +55,7 @@ class Share:
     def write_items(self) -> list[WriteItem]:
         """One for each span of each file, in order: a run of a chunk's bytes."""
         as_bytes = TensorProperties(torch.uint8)
-        items = []
+        items: list[WriteItem] = []
         for index, start, size in (span for file in self.files for span in file.spans):
             chunk = self.chunks[index]
             run = ChunkStorageMetadata(torch.Size([start]), torch.Size([size]))

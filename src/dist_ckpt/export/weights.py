@@ -70,8 +70,9 @@ def _model_name(checkpoint: Checkpoint, only: tuple[str, ...]) -> str:
     modules = [key for key, entry in objects.items() if entry.kind == "module"]
     if only:
         return only[0]
-    if "model" in objects or len(modules) == 1:
-        return "model" if "model" in objects else modules[0]
+    named = ["model"] if "model" in objects else [key for key in modules if key.endswith("/model")]
+    if len(named or modules) == 1:
+        return (named or modules)[0]
     raise UsageError(f"Name the model with --only. {checkpoint.folder.url} has: {some(modules or objects, 20)}.")
 
 

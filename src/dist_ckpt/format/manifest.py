@@ -173,6 +173,9 @@ def _check(manifest: Manifest) -> None:
     for node in tree.tensor_nodes(list(contents.values.values())):
         if node["key"] not in contents.tensors and node["key"] not in contents.per_rank_tensors:
             raise ValueError(f"a value refers to the missing tensor {node['key']!r}")
+    for key, one in contents.objects.items():
+        if one.kind == "data" and not isinstance(contents.values.get(key, {}), dict):
+            raise ValueError(f"{key!r} is no data position")
     for name, setting in (manifest.config or {}).items():
         if isinstance(setting, dict | list) and setting:
             raise ValueError(f"the config entry {name!r} is nested")

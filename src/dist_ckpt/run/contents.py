@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import struct
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from dist_ckpt.errors import UsageError, some
+from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.format.names import is_under, split_key
 from dist_ckpt.format.tree import TAG, Tree, decode_float, tag_of, tensor_nodes
@@ -51,8 +53,21 @@ def is_value(checkpoint: Checkpoint, key: str) -> bool:
     return key in checkpoint.contents.values or key in checkpoint.contents.per_rank_values
 
 
-def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+def leaves(tree: Tree) -> list[tuple[Path, Tree]]:
     """The tensor nodes and plain values in a tree. A sequence of numbers is one value."""
+    with _well_formed():
+        return list(_leaves(tree, ()))
+
+
+@contextlib.contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, struct.error) as error:
+        raise CorruptCheckpointError(f"A stored value is malformed: {error!r}.") from error
+
+
+def _leaves(tree: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
     tag = tag_of(tree)
     children: list[tuple[Any, Tree]] = []
     if isinstance(tree, list) or tag in _SEQUENCES:
@@ -61,18 +76,19 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     elif tag in _MAPPINGS:
         children = [(name if isinstance(name, str) else value_text(name), child) for name, child in tree["items"]]
     elif tag in ("user", "namespace", "simple_namespace"):
-        yield from leaves(tree["value"], path)
+        yield from _leaves(tree["value"], path)
         return
     elif isinstance(tree, dict) and tag != "tensor" and (tag is None or any(tensor_nodes(tree))):
         children = [(name, child) for name, child in tree.items() if name != TAG]
     if len({str(name) for name, _ in children}) < len(children):  # such as the keys 1 and "1"
         children = [(f"{name}#{index}", child) for index, (name, child) in enumerate(children)]
     for name, child in children:
-        yield from leaves(child, (*path, str(name)))
+        yield from _leaves(child, (*path, str(name)))
     if not children:
         yield path, tree
 
 
+@_well_formed()
 def value_text(tree: Tree) -> str:
     tag = tag_of(tree)
     if tag == "float":

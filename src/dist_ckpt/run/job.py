@@ -204,6 +204,7 @@ class Job:
         if self._start_over and self.head is None:
             return latest
         if commits and not self._has_restored:
+            check_fence(self.run, self.generation)  # they may be a rival's, from after this job began
             raise UsageError(
                 f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
                 "before saving, choose another location, or pass start_over=True to begin a new history here."

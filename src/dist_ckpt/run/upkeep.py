@@ -32,7 +32,7 @@ def prune(
     require_run(run)
     doomed = choose_deletions(catalog, keep)
     if any(entry.committed for entry in doomed):
-        with_entry(run, "latest", lambda latest: latest.id in sound or _require_sound(latest, meter))
+        with_entry(run, "latest", lambda latest: None if latest.id in sound else _require_sound(latest, meter))
         # That took time. Only what was surplus before it, and still is, may go.
         before = {entry.id for entry in doomed}
         doomed = [entry for entry in choose_deletions(catalog, keep) if entry.id in before]

@@ -59,7 +59,8 @@ class _Decoder:
         if tag in TEXTUAL:
             if tag == "fraction" and not re.fullmatch(r"-?\d+(/\d+)?", node["text"]):  # "1e999999999" takes hours
                 raise ValueError("not a fraction")
-            return TEXTUAL[tag][2](self.decode(node["text"]))
+            value = TEXTUAL[tag][2](self.decode(node["text"]))
+            return value.replace(fold=1) if "fold" in node else value
         return self._leaf(tag, node)
 
     def _items(self, node: Tree) -> list[Any]:

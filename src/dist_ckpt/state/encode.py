@@ -112,7 +112,8 @@ class Encoder:
         if tag in NAMESPACES:
             return {TAG: tag, "value": self.encode(vars(value), key)}
         if tag in TEXTUAL:
-            return {TAG: tag, "text": self.encode(TEXTUAL[tag][1](value), key)}
+            fold = {"fold": 1} if getattr(value, "fold", 0) else {}  # the second of a repeated local hour
+            return {TAG: tag, "text": self.encode(TEXTUAL[tag][1](value), key), **fold}
         if cls in (bytes, bytearray):
             return {TAG: cls.__name__, "data": self._blob(value, key)}
         if cls is complex:

@@ -128,7 +128,7 @@ class ModuleAdapter(Adapter):
             return True
         if live.shape == shape or isinstance(live, nn.Parameter) or live.is_meta:
             return False
-        return not live.numel() or type(self._locate(name)[1]).__module__.startswith("torch.ao.")
+        return not live.numel() or 0 in shape or type(self._locate(name)[1]).__module__.startswith("torch.ao.")
 
     def _locate(self, name: str) -> tuple[str, nn.Module | None]:
         """The name without wrappers, and the module it belongs to. Some wrappers hide their part of the name."""

@@ -12,7 +12,7 @@ from dist_ckpt.errors import StateMismatchError, some
 from dist_ckpt.format.checkpoint import StoredTensor
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors, is_stateful
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import torch_dtype
@@ -105,13 +105,17 @@ class TorchdataLoaderAdapter(StatefulAdapter):
         if getattr(self.obj, "_iterator", True) is not None or self.obj.next_iter_state is not None:
             out.add_value(self.key, self.obj.state_dict())
         else:
-            out.add_value(self.key, {_NOT_BEGUN: [generator.get_state() for generator in self._generators()]})
+            streams = [generator.get_state() for generator in self._generators()]
+            dataset = self.obj.dataset.state_dict() if is_stateful(self.obj.dataset) else None
+            out.add_value(self.key, {_NOT_BEGUN: streams, "dataset": dataset})
 
     def load_plain(self, value: Any) -> None:
         if _NOT_BEGUN in value:
             self.obj.load_state_dict({})
             for generator, state in zip(self._generators(), value[_NOT_BEGUN], strict=True):
                 generator.set_state(state)
+            if value["dataset"] is not None:
+                self.obj.dataset.load_state_dict(value["dataset"])
         else:
             self.obj.load_state_dict(value)
             self.obj.state_dict()  # makes the iterator now, before the RNG is restored; the next iter() takes it over

@@ -45,7 +45,7 @@ def accelerator() -> torch.device:
 
 def is_lazy(value: object) -> bool:
     """Whether it is a lazy module's tensor that has no shape yet."""
-    return isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(value, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
 def is_dense(value: object) -> bool:

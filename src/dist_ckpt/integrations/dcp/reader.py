@@ -187,7 +187,7 @@ class _Load:
 def _by_type(items: Sequence[ReadItem]) -> tuple[list[ReadItem], list[ReadItem]]:
     unique = dict.fromkeys(items)
     values = [item for item in unique if item.type == LoadItemType.BYTE_IO]
-    return values, [item for item in unique if item.type != LoadItemType.BYTE_IO and math.prod(item.lengths)]
+    return values, [item for item in unique if item.type != LoadItemType.BYTE_IO and item.lengths.numel()]
 
 
 def _numbered(item: ReadItem, stored: StoredTensor) -> ReadItem:

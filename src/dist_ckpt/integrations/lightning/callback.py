@@ -33,7 +33,9 @@ class ElasticCheckpoint(Checkpoint):
         self._location, self._options = location, options
         self._fit: Fit | None = None
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
         if sum(isinstance(callback, ElasticCheckpoint) for callback in trainer.callbacks) > 1:
             raise UsageError("A Trainer takes one ElasticCheckpoint. For a second copy, use its backup_to=.")
         for callback in trainer.callbacks:
@@ -44,6 +46,8 @@ class ElasticCheckpoint(Checkpoint):
                 )
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise UsageError("With dataloader_iter, Lightning does not count batches. Let training_step take a batch.")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not getattr(trainer, "fast_dev_run", False):
             self._fit = Fit(trainer, self._location, self._options)
 
