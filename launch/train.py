@@ -49,6 +49,8 @@ def parse_arguments(arguments=None):
     args = parser.parse_args(arguments)
     if not args.location or "RANK" not in os.environ:
         parser.error("start this with `dist-ckpt resume`, or with torchrun and --location")
+    if not args.text.is_file() or args.text.stat().st_size <= args.batch * args.context:
+        parser.error(f"--text must be a file of more than {args.batch * args.context} bytes: one batch")
     return args
 
 

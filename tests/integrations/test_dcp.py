@@ -83,7 +83,7 @@ def test_a_training_state_reshards_and_the_commands_read_it(run, tmp_path):
     def second(rank):
         results = []
         for room in (2**40, 0):  # with a host copy, and in two passes
-            reader._spare_host_bytes = lambda room=room: room
+            reader.spare_host_bytes = lambda room=room: room
             trainer = Trainer("fsdp", seed=5)
             state = load(run, {"app": App(trainer), "grid": {"t": grid_tensor((3, 1), [Shard(1), Replicate()], 0)}})
             assert trainer.step == 2
@@ -209,7 +209,7 @@ def test_faults_on_one_rank_stop_all_and_change_nothing(run):
             flip_byte(folder_of(run, 2), "rank-00002-000.safetensors")  # which only rank 2 reads
         dist.barrier()
         for room in (2**40, 0):
-            reader._spare_host_bytes = lambda room=room: room
+            reader.spare_host_bytes = lambda room=room: room
             error = failure(load, run, state)
             assert isinstance(error, dist_ckpt.CorruptCheckpointError)
             assert "rank-00002-000.safetensors" in str(error)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from dist_ckpt.engine.host import ranks_on_this_host
 from dist_ckpt.format.layout import Box, boxes_of_range
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, new_tensor, part_of, tensor_over
 from dist_ckpt.storage.memory import MIB, copy_bytes
@@ -57,11 +58,6 @@ def copy_all(pairs: Sequence[tuple[memoryview, memoryview]]) -> None:
             copy_bytes(target, source)
 
     map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
-
-
-def ranks_on_this_host() -> int:
-    told = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(told) if told.isdigit() else torch.accelerator.device_count())
 
 
 def synchronize(tensors: Sequence[torch.Tensor]) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from dist_ckpt.engine.copying import copy_all, ranks_on_this_host, synchronize
+from dist_ckpt.engine.copying import copy_all, synchronize
+from dist_ckpt.engine.host import ranks_on_this_host, spare_host_bytes
 from dist_ckpt.engine.reader import Action, Read, read_tensors
 from dist_ckpt.engine.staging import Staging
 from dist_ckpt.errors import StorageError
@@ -30,7 +29,7 @@ class Transfer:
         self._live = [request for request in requests if request.live and request.held.local.numel()]
         self._sizes = [request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live]
         needed = sum(self._sizes) + sum(request.held.local.nbytes for request in self._new if request.held.local.is_cpu)
-        self._two_passes = needed > _spare_host_bytes() / 2 if two_passes is None else two_passes
+        self._two_passes = needed > spare_host_bytes() / 2 if two_passes is None else two_passes
         self._copies: list[torch.Tensor] = []
         self.bytes_read = 0
 
@@ -73,28 +72,3 @@ class Transfer:
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
         torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
         synchronize([request.held.local for request in (*self._live, *self._new)])
-
-
-def _spare_host_bytes() -> float:
-    """This rank's part of the memory that the host, and the container if there is one, can still give."""
-    spare = float("inf")
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        spare = _table("/proc/meminfo")["MemAvailable:"] * 1024
-    for folder in _cgroup_folders():
-        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                cache = _table(folder / "memory.stat")["inactive_file"]
-                spare = min(spare, int((folder / limit).read_text()) - int((folder / used).read_text()) + cache)
-    return spare / ranks_on_this_host()
-
-
-def _cgroup_folders() -> list[Path]:
-    roots = [Path("/sys/fs/cgroup"), Path("/sys/fs/cgroup/memory")]
-    with contextlib.suppress(OSError):
-        own = {Path(line.split(":", 2)[2].lstrip("/")) for line in Path("/proc/self/cgroup").read_text().splitlines()}
-        return list({root / folder for root in roots for path in own for folder in (path, *path.parents)})
-    return roots
-
-
-def _table(path: str | Path) -> dict[str, int]:
-    return {name: int(number) for name, number, *_ in map(str.split, Path(path).read_text().splitlines())}

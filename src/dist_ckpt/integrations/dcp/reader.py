@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +21,9 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dist_ckpt.engine.dcp_calls import finished
+from dist_ckpt.engine.host import spare_host_bytes
 from dist_ckpt.engine.ranks import by_rank
 from dist_ckpt.engine.reader import Action, Read, read_tensors, wanted_range
-from dist_ckpt.engine.transfer import _spare_host_bytes
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int
 from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.dtypes import ITEM_SIZES
@@ -121,7 +120,7 @@ class _Load:
         """Verify all that the items need, and keep it if the host has room."""
         values, tensors = _by_type(items)
         self._fetched = self._read_values(values)
-        if sum(map(self._size, tensors)) <= _spare_host_bytes() / 2:
+        if sum(map(self._size, tensors)) <= spare_host_bytes() / 2:
             self._fetched.update(self._read_tensors(tensors, Action.LOAD))
         else:
             self._read_tensors(tensors, Action.VERIFY)
@@ -146,7 +145,7 @@ class _Load:
         return self.checkpoint.tensor(self._places[item.storage_index.fqn].key)
 
     def _size(self, item: ReadItem) -> int:
-        return math.prod(item.lengths) * ITEM_SIZES[self._stored(item).dtype]
+        return item.lengths.numel() * ITEM_SIZES[self._stored(item).dtype]
 
     def _batches(self, items: Sequence[ReadItem]) -> Iterator[list[ReadItem]]:
         batch: list[ReadItem] = []
