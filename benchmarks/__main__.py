@@ -4,6 +4,7 @@ import tests.support.environment  # noqa: F401  # isort: skip
 
 import argparse
 import json
+import logging
 import os
 import platform
 import tempfile
@@ -65,6 +66,7 @@ def main():
     if unknown := set(options.parts) - {*RACES, *FIGURES}:
         parser.error(f"unknown parts: {', '.join(unknown)}")
     warnings.simplefilter("ignore")  # the peers' deprecations
+    logging.getLogger("torchsnapshot").setLevel(logging.ERROR)
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores", flush=True)
     races, figures = {}, {}
     for part in options.parts or RACES + FIGURES:

@@ -10,7 +10,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 from benchmarks.states import local_tensors
 from dist_ckpt import Checkpointer
@@ -45,9 +51,9 @@ class Contender:
         model, optimizer = get_state_dict(self.model, self.optimizer)
         return {"model": model, "optimizer": optimizer}
 
-    def put_back(self, state, **options):
+    def put_back(self, state):
         both = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        set_state_dict(self.model, self.optimizer, **both, **options)
+        set_state_dict(self.model, self.optimizer, **both)
 
     def flush(self):
         """For those that never call fsync themselves."""
@@ -162,14 +168,23 @@ class TorchSnapshot(Contender):
 
 
 class TorchCheckpointing(Contender):
+    """With its direct I/O off: that makes unaligned writes, which ext4 refuses."""
+
     on_s3 = False
 
     def __init__(self, *arguments):
-        import torch_checkpointing as library
-
         super().__init__(*arguments)
-        self.manager = library.CheckpointManager.Config.with_sync_save().build()
-        self.background = None
+        self.manager, self.background = self._build(is_async=False), None
+
+    def _build(self, *, is_async):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        config = CheckpointManager.Config.with_async_save() if is_async else CheckpointManager.Config.with_sync_save()
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        if is_async:  # staging must be over before training goes on, so the pause includes it
+            config.save.staging_config.use_async_staging = False
+        return config.build()
 
     def save(self):
         self.manager.save(self.next_path(), self.state())
@@ -177,13 +192,7 @@ class TorchCheckpointing(Contender):
         self.flush()
 
     def save_async(self):
-        import torch_checkpointing as library
-
-        if self.background is None:
-            # Staging must be over before training goes on, so the pause includes it.
-            staging = library.CheckpointStagerConfig(use_async_staging=False)
-            config = library.CheckpointManager.Config(save=library.AsyncCheckpointSaverConfig(staging_config=staging))
-            self.background = config.build()
+        self.background = self.background or self._build(is_async=True)
         return self.background.save(self.next_path(), self.state()).result
 
     def restore(self):
@@ -214,7 +223,9 @@ class RankZero(Contender):
                 state = torch.load(file)
         elif dist.get_rank() == 0:
             state = torch.load(f"{self.path}/state.pt", mmap=True)
-        self.put_back(state, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(self.model, state["model"], options=options)
+        set_optimizer_state_dict(self.model, self.optimizer, state["optimizer"], options=options)
 
 
 class Bare(Contender):
