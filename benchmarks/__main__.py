@@ -17,8 +17,8 @@ from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
 
-RACES = ("disk", "pause", "s3", "small", "replicated", "resharded", "throughput")
-FIGURES = ("memory", "growth", "idle", "scale", "list")
+RACES = ("disk", "pause", "s3", "restart", "small", "replicated", "resharded", "throughput")
+FIGURES = ("phases", "memory", "growth", "idle", "scale", "list")
 PAIR = ["dist_ckpt", "DCP"]
 
 
@@ -38,11 +38,13 @@ def race(part, folder, names, repeats, figures):
         results = on_ranks(3, timing.resharded, folder, PAIR, repeats)
         figures["bytes read for each byte needed, 4 to 3"] = round(max(ratio for _, ratio in results), 3)
         return results[0][0]
-    chosen = {"small": PAIR, "replicated": PAIR, "throughput": [*PAIR, "DCP, tuned"]}.get(part, names)
+    chosen = {"disk": names, "pause": names, "throughput": [*PAIR, "DCP, tuned"]}.get(part, PAIR)
     return on_ranks(2, getattr(timing, part), folder, chosen, repeats)[0]
 
 
 def measure(part, folder, repeats):
+    if part == "phases":
+        return on_ranks(2, resources.phases, folder, repeats)[0]
     if part == "memory":
         return on_ranks(2, resources.memory, folder)[0]
     if part == "growth":
@@ -68,7 +70,7 @@ def main():
     warnings.simplefilter("ignore")  # the peers' deprecations
     logging.getLogger("torchsnapshot").setLevel(logging.ERROR)
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores", flush=True)
-    races, figures = {}, {}
+    races, figures, shown = {}, {}, set()
     for part in options.parts or RACES + FIGURES:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=os.path.abspath(options.folder)) as folder:
             if part in RACES:
@@ -77,11 +79,12 @@ def main():
                 print(f"\n{report.race_table(result)}", flush=True)
             else:
                 figures[part] = measure(part, folder, options.repeats)
+            for name in figures.keys() - shown:
+                print(f"\n{name}: {json.dumps(figures[name])}", flush=True)
+            shown = set(figures)
         if options.json:
             with open(options.json, "w") as file:
                 json.dump({"races": races, "figures": figures}, file, indent=1)
-    for name, value in figures.items():
-        print(f"\n{name}: {json.dumps(value)}")
     if options.chart:
         report.chart(races, options.chart)
 

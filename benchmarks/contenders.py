@@ -233,7 +233,7 @@ class Bare(Contender):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.store = open_store(self.root)
+        self.store = open_store(self.root).without_caching()
         self.copy = None
 
     def _groups(self, limit):
@@ -276,11 +276,12 @@ class Bare(Contender):
         from xxhash import xxh3_64_digest
 
         def read(number, views):
-            self.store.read_into(f"{self.count}/{dist.get_rank()}-{number // 8}", number % 8 * 8 * MIB, views)
+            file, offset = divmod(number * self.store.read_bytes, 64 * MIB)
+            self.store.read_into(f"{self.count}/{dist.get_rank()}-{file}", offset, views)
             for view in views:
                 xxh3_64_digest(view)
 
-        self._each(read, 8 * MIB, self.store.readers)
+        self._each(read, self.store.read_bytes, self.store.readers)
 
 
 CONTENDERS = {

@@ -1,4 +1,4 @@
-"""Memory, growth with size, and the cost of a step that saves nothing. Each function runs on every rank."""
+"""Memory, growth with size, a profile, and the cost of a step that saves nothing. Each runs on every rank."""
 
 import re
 import statistics
@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 from benchmarks import states
-from benchmarks.timing import checked_restore, drop_from_cache, lined_up, remove, timed
+from benchmarks.timing import checked_restore, drop_from_cache, lined_up, read_into_cache, remove, timed
 from dist_ckpt import Checkpointer
+from dist_ckpt.engine import save, transfer
 
 
 def _mib(field):
@@ -54,6 +55,46 @@ def growth(rank, root, layers, repeats):
         size = next(event.bytes for event in ours.events if event.kind == "committed") / 1e9
     per_gb = [round(statistics.median(times[1:]) / size, 2) for times in (saves, restores)]
     return {"GB": round(size, 1), "save, s/GB": per_gb[0], "cold restore, s/GB": per_gb[1]}
+
+
+def phases(rank, root, repeats):
+    """Where rank zero's seconds go. What no phase names is Python: names, plans, checks and agreement."""
+    spent = {}
+
+    def clock(owner, name, label):
+        original = getattr(owner, name)
+
+        def call(*arguments):
+            started = time.perf_counter()
+            result = original(*arguments)
+            spent[label] = time.perf_counter() - started
+            return result
+
+        setattr(owner, name, call)
+
+    def note(row, call):
+        spent.clear()
+        cpu = time.process_time()
+        spent["all"] = timed(call)[0]
+        spent["CPU time"] = time.process_time() - cpu
+        rounds.setdefault(row, []).append(dict(spent))
+
+    clock(save, "write_share", "hash and write")
+    clock(transfer.Transfer, "fetch", "read and verify")
+    clock(transfer.Transfer, "overwrite_live", "copy into place")
+    rounds = {}
+    with lined_up(root, ["dist_ckpt"], *states.gpt2()) as contenders:
+        ours = contenders["dist_ckpt"]
+        for _ in range(repeats + 1):
+            note("save", ours.save)
+            note("cold restore", ours.restore)
+            read_into_cache(ours)
+            note("warm restore", ours.restore)
+            remove(ours)
+    return {
+        row: {label: round(statistics.median(one[label] for one in found[1:]), 2) for label in found[0]}
+        for row, found in rounds.items()
+    }
 
 
 def idle_step(rank, root):

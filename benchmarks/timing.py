@@ -42,10 +42,23 @@ def lined_up(root, names, model, optimizer):
         contender.close()
 
 
-def drop_from_cache(contender):
+def _stored_files(contender):
     for path in (path for folder in contender.stored_paths() for path in Path(folder).rglob("*") if path.is_file()):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with open(path, "rb", buffering=0) as file:
+            yield file
+
+
+def drop_from_cache(contender):
+    for file in _stored_files(contender):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_cache(contender):
+    """A restore that uses direct I/O leaves the cache cold."""
+    buffer = bytearray(2**20)
+    for file in _stored_files(contender):
+        while file.readinto(buffer):
+            pass
 
 
 def remove(contender):
@@ -87,11 +100,25 @@ def disk(rank, root, names, repeats):
                 table["Save to disk"][name].append(timed(contender.save)[0])
                 drop_from_cache(contender)
                 table["Restore, cold cache"][name].append(checked_restore(contender))
+                read_into_cache(contender)
                 table["Restore, warm cache"][name].append(checked_restore(contender))
-                if name in ("dist_ckpt", "DCP"):
-                    seconds = checked_restore(contender, fresh_optimizer=True)
-                    table["Restore, warm cache, new optimizer"][name].append(seconds)
                 remove(contender)
+    return plain(table)
+
+
+def restart(rank, root, names, repeats):
+    """What a new job does: nothing is cached, and no buffer is there to reuse."""
+    table, state = new_table(), states.gpt2()
+    with lined_up(root, names, *state) as savers:
+        for saver in savers.values():
+            saver.save()
+    for _ in range(repeats + 1):
+        for name, saver in savers.items():
+            for row, is_new in (("First restore, new optimizer", True), ("First restore, optimizer has state", False)):
+                with lined_up(root, [name], *state) as contenders:
+                    contenders[name].count = 1
+                    drop_from_cache(saver)
+                    table[row][name].append(checked_restore(contenders[name], fresh_optimizer=is_new))
     return plain(table)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from dist_ckpt.engine.copying import copy_all, copy_out
+from dist_ckpt.engine.host import spare_host_bytes
 from dist_ckpt.format.shards import FILE_BYTES, FilePlan
 from dist_ckpt.state.tensors import is_flat, memory_of
 from dist_ckpt.storage.memory import KIB, allocate, discard, round_up
@@ -30,8 +31,9 @@ class Staging:
         return self._memory[:size]
 
     def rest(self) -> None:
-        """Let the kernel take the host memory back if it runs short. Its contents are then lost."""
-        discard(self._memory)
+        """The contents are no longer needed. Memory that training might miss is left for the kernel to take back."""
+        if len(self._memory) > spare_host_bytes() / 4:
+            discard(self._memory)
 
     def stage(self, files: Sequence[FilePlan], tensors: Sequence[torch.Tensor]) -> list[memoryview]:
         """Copy every span, and return the copies in order. The devices must have been synchronized."""

@@ -14,7 +14,8 @@ from dist_ckpt.storage import Store
 from dist_ckpt.storage.memory import MIB, BufferPool, round_up
 from dist_ckpt.storage.threads import map_parallel
 
-_READ_BYTES = 8 * MIB
+_SEGMENT_BYTES = 4 * MIB
+_SCRATCH_BYTES = 8 * MIB  # for each request
 _SCRATCH_ALIGNMENT = 16  # the widest element
 
 # Called with verified bytes and their position in the chunk. They are valid only during the call.
@@ -51,7 +52,9 @@ def read_ranges(
     for item in wanted:
         for placed in item.pieces:
             files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(item, placed))
-    batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments)]
+    total = sum(segment.size for _, segments in files.values() for segment in segments)
+    limit = min(folder.read_bytes, max(_SCRATCH_BYTES, total // (2 * folder.readers)))  # every reader stays busy
+    batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments, limit)]
     scratch = BufferPool(max((sum(_room(s) for s in batch) for _, batch in batches), default=0))
 
     def read(job: tuple[ShardFile, list[_Segment]]) -> None:
@@ -59,7 +62,7 @@ def read_ranges(
             _read_batch(checkpoint, folder, *job, buffer)
 
     map_parallel(read, batches, checkpoint.folder.readers)
-    return sum(segment.size for _, batch in batches for segment in batch)
+    return total
 
 
 def _segments(wanted: Wanted, placed: PlacedPiece) -> Iterator[_Segment]:
@@ -70,7 +73,7 @@ def _segments(wanted: Wanted, placed: PlacedPiece) -> Iterator[_Segment]:
     at, end = start // block * block, min(round_up(stop, block), piece.size)
     whole_until = stop if stop == piece.size else stop // block * block
     while at < end:
-        until, direct = min(end, at + _READ_BYTES // block * block), None
+        until, direct = min(end, at + _SEGMENT_BYTES // block * block), None
         if isinstance(wanted.sink, memoryview):
             if start <= at < whole_until:
                 until = min(until, whole_until)
@@ -81,14 +84,16 @@ def _segments(wanted: Wanted, placed: PlacedPiece) -> Iterator[_Segment]:
         at = until
 
 
-def _batches(segments: list[_Segment]) -> Iterator[list[_Segment]]:
+def _batches(segments: list[_Segment], limit: int) -> Iterator[list[_Segment]]:
     """Neighbouring segments become one request."""
     batch: list[_Segment] = []
+    scratch = 0
     for segment in sorted(segments, key=lambda segment: segment.offset):
-        end = segment.offset + segment.size
-        if batch and (segment.offset != batch[-1].offset + batch[-1].size or end - batch[0].offset > _READ_BYTES):
+        end, scratch = segment.offset + segment.size, scratch + _room(segment)
+        is_next = batch and segment.offset == batch[-1].offset + batch[-1].size
+        if batch and not (is_next and end - batch[0].offset <= limit and scratch <= _SCRATCH_BYTES):
             yield batch
-            batch = []
+            batch, scratch = [], _room(segment)
         batch.append(segment)
     if batch:
         yield batch

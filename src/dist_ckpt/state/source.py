@@ -66,6 +66,8 @@ class Source:
         self._is_chosen = False
         self._placed: dict[tuple[str, int | None], torch.Tensor] = {}
         self._filled: dict[Hashable, tuple[StoredTensor, torch.Tensor]] = {}
+        self._held: dict[int, tuple[sharding.Held, torch.Tensor]] = {}
+        self._spoken_for: set[int] = set()
         self._taken: dict[int, list[tuple[int, int]]] = {}
 
     def as_rank(self, rank: int) -> Source:
@@ -118,7 +120,7 @@ class Source:
 
     def overwrite(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         """Ask for a live tensor to be restored in place."""
-        held = sharding.held_by_rank(tensor, name)
+        held = self._held_of(tensor, name)
         self._placed.setdefault((stored.key, self.saved_rank), tensor)
         if held.shape != stored.shape:
             self.findings.problems.append(f"{name} has shape {stored.shape} in the checkpoint and {held.shape} here.")
@@ -192,10 +194,18 @@ class Source:
         with contextlib.suppress(UnsupportedStateError):  # reported if that module is restored
             self._take(tensor)
 
+    def _held_of(self, live: torch.Tensor, name: str) -> sharding.Held:
+        if id(live) not in self._held:
+            self._held[id(live)] = sharding.held_by_rank(live, name), live  # the reference keeps the id its own
+        return self._held[id(live)][0]
+
     def _take(self, tensor: torch.Tensor) -> bool:
         """Note that a live tensor's memory is spoken for. False if some of it already was."""
+        local = self._held_of(tensor, "A live tensor").local
+        if id(tensor) in self._spoken_for:
+            return not local.numel()
+        self._spoken_for.add(id(tensor))
         self.templates.add(tensor)
-        local = sharding.held_by_rank(tensor, "A live tensor").local
         if not local.numel():
             return True
         start = local.data_ptr()

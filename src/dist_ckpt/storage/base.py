@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError
 from dist_ckpt.storage import threads
-from dist_ckpt.storage.memory import copy_bytes
+from dist_ckpt.storage.memory import MIB, copy_bytes
 
 R = TypeVar("R")
 
@@ -25,6 +25,7 @@ class Store(ABC):
 
     writers = 4
     readers = 4
+    read_bytes = 8 * MIB  # the most to ask for in one request
     _fills_cache = True
 
     def __init__(self, prefix: str, root: str, deadline: float) -> None:

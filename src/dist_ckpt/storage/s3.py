@@ -64,6 +64,7 @@ class _Session:
 class S3Store(Store):
     writers = 4
     readers = 8
+    read_bytes = 32 * MIB  # a request costs as much CPU time as 4 MiB of data
 
     def __init__(self, root: str, options: Mapping[str, Any], deadline: float) -> None:
         super().__init__("s3://", root, deadline)
