@@ -32,7 +32,7 @@ def memory(rank, root):
     with Checkpointer(root, state) as ckpt:
         figures["restore, low_memory"] = _peak_during(lambda: ckpt.restore(low_memory=True))
         figures["restore"] = _peak_during(ckpt.restore)
-    with Checkpointer(root, state, keep_last=1, start_over=True) as ckpt:
+    with Checkpointer(f"{root}/async", state, keep_last=1) as ckpt:
         figures["save_async"] = _peak_during(lambda: ckpt.save_async(1).result())
         after_first = _mib("VmRSS")
         for step in range(2, 51):
@@ -42,7 +42,7 @@ def memory(rank, root):
 
 
 def growth(rank, root, layers, repeats):
-    """Seconds per GB."""
+    """Seconds per GB. Each restore is a new Checkpointer's, as only small buffers are kept for another."""
     model, optimizer = states.gpt2(layers, vocabulary=8192)
     saves, restores = [], []
     with lined_up(root, ["dist_ckpt"], model, optimizer) as contenders:
@@ -50,11 +50,12 @@ def growth(rank, root, layers, repeats):
         for _ in range(repeats + 1):
             saves.append(timed(ours.save)[0])
             drop_from_cache(ours)
-            restores.append(checked_restore(ours))
+            with lined_up(root, ["dist_ckpt"], model, optimizer) as restarted:
+                restores.append(checked_restore(restarted["dist_ckpt"]))
             remove(ours)
         size = next(event.bytes for event in ours.events if event.kind == "committed") / 1e9
     per_gb = [round(statistics.median(times[1:]) / size, 2) for times in (saves, restores)]
-    return {"GB": round(size, 1), "save, s/GB": per_gb[0], "cold restore, s/GB": per_gb[1]}
+    return {"GB": round(size, 1), "save, s/GB": per_gb[0], "first restore, s/GB": per_gb[1]}
 
 
 def phases(rank, root, repeats):

@@ -107,9 +107,10 @@ def listing(root, repeats):
     with Checkpointer(root, {"model": model, "optimizer": optimizer}) as ckpt:
         for step in range(1000):
             ckpt.save(step, metrics={"loss": 1 / (step + 1)})
-    times = []
+    times, command = [], [sys.executable, "-m", "dist_ckpt", "list", root]
+    installed = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     for _ in range(repeats + 1):
         started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "dist_ckpt", "list", root], check=True, capture_output=True)
+        subprocess.run(command, env=installed, check=True, capture_output=True)
         times.append(time.perf_counter() - started)
     return {"seconds": round(statistics.median(times[1:]), 2)}

@@ -207,3 +207,21 @@ def test_a_copied_checkpoint_loads_by_its_path_and_a_renamed_one_is_refused_in_i
     os.rename(folder, folder.replace("00000002", "00000009"))
     with pytest.raises(CheckpointError, match="holds step 2 and should be named"):
         restore_tiny(run)
+
+
+def test_a_checkpointer_from_before_the_process_group_is_refused(run):
+    early = Checkpointer(run, tiny_state())
+    for kind, message in run_ranks(2, lambda rank: caught(early.save, 1)):
+        assert kind is UsageError and "after init_process_group" in message
+    assert entries(run) == []
+
+
+def test_a_process_group_that_is_destroyed_too_early_is_named(run):
+    def job(rank):
+        ckpt = Checkpointer(run, tiny_state())
+        dist.barrier()
+        dist.destroy_process_group()
+        return caught(ckpt.save, 1)
+
+    for kind, message in run_ranks(2, job):
+        assert kind is UsageError and "before destroy_process_group()" in message

@@ -73,6 +73,16 @@ def test_a_signal_while_a_save_is_in_flight(run):
     assert restore_tiny(run).step == 3
 
 
+def test_the_last_step_is_in_the_backup_before_the_job_stops(run, tmp_path):
+    def job(rank):
+        trainer = Trainer("fsdp")
+        with Checkpointer(run, trainer.state, every_steps=100, backup_to=tmp_path / "backup") as ckpt:
+            stopped = until_preempted(ckpt, trainer.steps(5), lambda step: os.kill(os.getpid(), signal.SIGTERM))
+            return committed_steps(tmp_path / "backup") == [stopped]
+
+    assert run_ranks(3, job) == [True] * 3
+
+
 @pytest.mark.parametrize("loader", ["elastic", "stock"])
 @pytest.mark.parametrize("sent_to", ["the group", "every process"])
 def test_workers_survive_the_signal_and_end_with_their_trainer(run, loader, sent_to):

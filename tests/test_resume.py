@@ -93,7 +93,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize(
+    ("location", "low_memory"), [("disk", False), ("disk", True), ("s3", False)], indirect=["location"]
+)
 def test_damage_never_reaches_live_state(location, low_memory):
     def check(rank):
         trainer = Trainer("fsdp")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable
 
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL
@@ -86,6 +87,6 @@ def require_int(name: str, value: object, minimum: int) -> int:
 
 
 def require_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e9:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1e9:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
     return float(value)

@@ -179,3 +179,8 @@ def test_the_parsers_refuse_arbitrary_bytes(data):
     for parse in (parse_manifest, parse_receipt):
         with pytest.raises((CorruptCheckpointError, FormatVersionError)):
             parse(data, "a file")
+
+
+def test_a_metric_named_like_a_part_of_the_manifest(run):
+    save_steps(run, [1], metrics={1: {"loss": 1, "contents": 2}})
+    assert restore(run, tiny_state()).metrics == {"loss": 1, "contents": 2}

@@ -136,15 +136,19 @@ class Shards(torch.utils.data.IterableDataset):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("is_iterable", [False, True])
 def test_a_torchdata_loader_repeats_and_skips_nothing(run, is_iterable, workers):
+    loaders, iterators = [], []
+
     def build():
         dataset = Shards() if is_iterable else range(8)
         loader = StatefulDataLoader(dataset, 2, shuffle=not is_iterable, num_workers=workers)
         running = {"after": None}
+        loaders.append(loader)
 
         def step(number):
             """None marks the end of an epoch."""
             if running["after"] != number:
                 running["batches"] = iter(loader)
+                iterators.append(running["batches"])
             batch = next(running["batches"], None)
             running["after"] = None if batch is None else number + 1
             return batch, torch.rand(())
@@ -153,6 +157,8 @@ def test_a_torchdata_loader_repeats_and_skips_nothing(run, is_iterable, workers)
 
     # Before the first batch, within an epoch, after its last batch, and after its end.
     assert_resumes(run, build, (1, 5) if workers else (0, 1, 2, 4, 5), 8, final=lambda _: None)
+    for iterator in [*iterators, *(loader._iterator for loader in loaders)] if workers else ():
+        iterator._shutdown_workers()  # left to the garbage collector, each worker costs 5 s
 
 
 def test_a_plain_data_loader_is_refused(run):

@@ -96,6 +96,8 @@ class Ranks:
         steps find out, rather than exchange messages that do not match.
         """
         if self.size == 1:
+            if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+                raise UsageError("This Checkpointer knows of no other rank. Construct it after init_process_group().")
             return lambda: flags
         table = torch.zeros(self.size, 3, dtype=torch.int64, device="cpu")
         rows = table.numpy()
@@ -150,6 +152,11 @@ class Ranks:
         try:
             yield
         except (RuntimeError, ValueError) as error:
+            if not dist.is_initialized():
+                raise UsageError(
+                    "The process group was destroyed too early. Leave the Checkpointer's `with` block, or call "
+                    "close(), before destroy_process_group()."
+                ) from error
             absent = self._roll_call()
             who = f"Rank {some(absent)}" if absent else "A rank"
             self._lost = (

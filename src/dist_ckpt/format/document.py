@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any, TypeVar
 
@@ -35,7 +36,8 @@ def seal(content: msgspec.Struct | dict[str, Any]) -> bytes:
     return _OPENING % (FORMAT_VERSION, checksum(rest).encode()) + rest
 
 
-def unseal(data: bytes, kind: type[T], where: str) -> T:
+def unseal(data: bytes, kind: type[T], where: str, *, before: bytes | None = None) -> T:
+    """`before` is the text that opens the first field not in `kind`. What follows is checked but not parsed."""
     # The version comes first: a later format may compute its checksum differently, and must not pass for damage.
     version = _VERSION.match(data)
     if version and int(version[1]) > FORMAT_VERSION:
@@ -47,6 +49,9 @@ def unseal(data: bytes, kind: type[T], where: str) -> T:
     if data[:_OPENING_BYTES] != _OPENING % (FORMAT_VERSION, checksum(rest).encode()):
         raise CorruptCheckpointError(f"{where} does not match its checksum.")
     try:
+        if before and before in data:
+            with contextlib.suppress(msgspec.MsgspecError):  # the same text may stand in an earlier field
+                return msgspec.json.decode(data[: data.index(before)] + b"}", type=kind)
         return msgspec.json.decode(data, type=kind)
     except RecursionError:
         raise CorruptCheckpointError(f"{where} is nested too deeply.") from None

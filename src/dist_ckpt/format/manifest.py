@@ -134,7 +134,7 @@ class _Head(msgspec.Struct):
 
 
 def parse_summary(data: bytes, where: str) -> Summary:
-    return unseal(data, _Head, where).summary
+    return unseal(data, _Head, where, before=b',"contents":').summary
 
 
 def parse_manifest(data: bytes, where: str) -> Manifest:

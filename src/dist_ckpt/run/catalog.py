@@ -17,7 +17,6 @@ from dist_ckpt.format.document import MAX_DOCUMENT_BYTES
 from dist_ckpt.format.manifest import Summary, parse_summary
 from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file
 from dist_ckpt.storage import Store
-from dist_ckpt.storage.threads import map_parallel
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Catalog:
 
     def entries(self) -> list[Entry]:
         """Newest first."""
-        return map_parallel(self.entry, self.ids(), self.run.readers)
+        return self.run.map(self.entry, self.ids())
 
     def entry(self, found: CheckpointId) -> Entry:
         entry = self._known.get(found) or _read_entry(found, self.run.child(found.folder))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import posixpath
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from typing import TypeVar
 
-from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError
+from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFileError, StorageError
 from dist_ckpt.storage import threads
 from dist_ckpt.storage.memory import MIB, copy_bytes
 
+T = TypeVar("T")
 R = TypeVar("R")
+
+_bounding = threading.local()
 
 
 class Store(ABC):
@@ -97,6 +101,10 @@ class Store(ABC):
         """Remove `path` if it is a symbolic link, and say whether it was."""
         return False
 
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply a function that reads a small file or two from this store to each item."""
+        return threads.map_parallel(function, items, self.readers)
+
     def put(self, path: str, data: bytes) -> None:
         self.write(path, [memoryview(data)], len(data))
         self.sync(path.rpartition("/")[0])
@@ -136,16 +144,24 @@ class Store(ABC):
         return other
 
     def _bounded(self, verb: str, path: str, call: Callable[[], R]) -> R:
-        """Run a blocking call under the deadline, with the library's errors."""
-        future = threads.start(call)
-        if not wait([future], self.deadline).done:
+        """Run a blocking call under the deadline, with the library's errors. Calls within it share that deadline."""
+
+        def watched() -> R:
+            _bounding.is_watched = True
+            try:
+                return call()
+            finally:
+                _bounding.is_watched = False
+
+        future = None if getattr(_bounding, "is_watched", False) else threads.start(watched)
+        if future and not wait([future], self.deadline).done:
             raise self._failed(verb, path, f"no answer in {self.deadline:g} s")
         try:
-            return future.result()
+            return future.result() if future else call()
         except FileNotFoundError as error:
             kind = MissingFileError if verb == "read" else StorageError
             raise kind(f"Cannot {verb} {self.url_of(path)}: it or its folder does not exist.") from error
-        except (StorageError, CorruptCheckpointError):
+        except CheckpointError:
             raise
         except Exception as error:
             raise self._failed(verb, path, getattr(error, "strerror", None) or repr(error)) from error

@@ -9,8 +9,6 @@ import mmap
 import os
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from dist_ckpt.storage.base import fill
 from dist_ckpt.storage.memory import copy_bytes, round_up
 
@@ -22,6 +20,8 @@ _libc = ctypes.CDLL(None)
 
 def is_cached(fd: int, offset: int, size: int) -> bool:
     """Whether most of a range is in the page cache. True where that cannot be told."""
+    import numpy as np  # too slow to import for `dist-ckpt list`
+
     start = offset // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
     try:
         with mmap.mmap(fd, offset + size - start, prot=mmap.PROT_READ, offset=start) as pages:

@@ -7,12 +7,17 @@ import errno
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from dist_ckpt.storage import file_io
 from dist_ckpt.storage.base import Store
 from dist_ckpt.storage.memory import MIB, BufferPool
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_BATCH = 32
 _DIRECT_FROM = MIB
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
 
@@ -58,6 +63,14 @@ class LocalStore(Store):
                 return file.readall()
 
         return self._bounded("read", path, call)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """In batches, since handing each read to a thread would cost more than the read."""
+
+        def batch(start: int) -> list[R]:
+            return self._bounded("read", "", lambda: [function(item) for item in items[start : start + _BATCH]])
+
+        return [result for results in super().map(batch, range(0, len(items), _BATCH)) for result in results]
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
         def call() -> int:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import sys
 import threading
 from collections.abc import Iterator
 
-import numpy as np
-
 KIB = 1024
 MIB = 1024 * KIB
+_MADV_WIPEONFORK = 18
 
 
 def allocate(size: int) -> memoryview:
     """Untouched memory, in huge pages where the kernel offers them."""
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        # A forked DataLoader worker must not share these pages: the next write would then copy them all.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                pages.madvise(advice)
     return memoryview(pages)[:size]
 
 
@@ -35,7 +38,9 @@ def round_up(size: int, multiple: int) -> int:
 def copy_bytes(target: memoryview, source: memoryview) -> None:
     if len(source) < 64 * KIB:
         target[:] = source
-    else:  # NumPy lets go of the GIL
+    else:
+        import numpy as np  # it lets go of the GIL, and is too slow to import for `dist-ckpt list`
+
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
