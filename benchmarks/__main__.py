@@ -30,7 +30,8 @@ def on_ranks(size, function, *arguments):
 def race(part, folder, names, repeats, figures):
     if part == "s3":
         if s3.SERVER != "MinIO":
-            raise SystemExit("The s3 part needs `minio` on PATH (conda-forge: minio-server).")
+            print("\nSkipped: the s3 part needs `minio` on PATH (conda-forge: minio-server).")
+            return {}
         with s3.s3_server(folder):
             return on_ranks(2, timing.s3, "s3://bucket/bench", names, repeats)[0]
     if part == "resharded":
@@ -76,7 +77,7 @@ def main():
             if part in RACES:
                 result = race(part, folder, options.contenders, options.repeats, figures)
                 races |= result
-                print(f"\n{report.race_table(result)}", flush=True)
+                print(f"\n{report.race_table(result)}" if result else "", flush=True)
             else:
                 figures[part] = measure(part, folder, options.repeats)
             for name in figures.keys() - shown:
