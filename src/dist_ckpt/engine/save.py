@@ -214,7 +214,7 @@ def plain_metrics(metrics: object) -> dict[str, Metric]:
             plain[_text(name)] = _text(value)
         elif isinstance(value, int) and abs(value) < 2**63:
             plain[_text(name)] = int(value)
-        elif isinstance(value, float) or (isinstance(value, numbers.Real) and value < 1e308 and -value < 1e308):
+        elif isinstance(value, float) or (isinstance(value, numbers.Real) and value < 1e308 and not value <= -1e308):
             plain[_text(name)] = float(value)
         else:
             log.warning("The metric %r is a %s, not a scalar, and is not stored.", name, type(value).__name__)
