@@ -64,11 +64,12 @@ def test_shellcheck():
     subprocess.run(["shellcheck", *SCRIPTS], check=True)
 
 
-def test_slurm_starts_one_agent_a_node(plan_of):
-    plan = plan_of(["bash", SCRIPTS[1], "run", "launch/train.py", "--text", "my text"], SLURM)
+def test_slurm_starts_one_agent_a_node(plan_of, tmp_path):
+    (text := tmp_path / "my text").write_text("some words " * 200)
+    plan = plan_of(["bash", SCRIPTS[1], "run", "launch/train.py", "--text", str(text)], SLURM)
     assert plan["world_sizes"] == [8]
     assert "--rdzv-endpoint=n1:20042" in plan["command"]
-    assert plan["command"][-1] == "my text"
+    assert plan["command"][-1] == str(text)
 
 
 @pytest.mark.parametrize(
