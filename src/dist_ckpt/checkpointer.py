@@ -17,7 +17,6 @@ from dist_ckpt.engine.save import Saver, plain_metrics
 from dist_ckpt.engine.staging import Staging
 from dist_ckpt.errors import (
     CheckpointError,
-    CheckpointNotFoundError,
     PartialRestoreError,
     Preempted,
     UsageError,
@@ -26,6 +25,7 @@ from dist_ckpt.errors import (
 )
 from dist_ckpt.events import Event, Reporter, log
 from dist_ckpt.format.names import join_key
+from dist_ckpt.run.choose import no_checkpoint
 from dist_ckpt.run.handoff import Handoff
 from dist_ckpt.run.job import Job
 from dist_ckpt.run.mirror import Mirror
@@ -244,7 +244,7 @@ class Checkpointer:
         finally:
             self._is_partly_restored |= restore.has_touched and restore.summary is None
         if restored is None and (source is not None or which != "latest"):
-            raise CheckpointNotFoundError(f"There is no checkpoint in {stores[0].url}. Check the location.")
+            raise no_checkpoint(stores[0])
         summary = restore.summary
         if restore.is_whole:
             self._is_partly_restored = False

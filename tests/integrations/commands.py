@@ -1,6 +1,4 @@
-import pytest
-
-from dist_ckpt.cli import main
+from tests.support.commands import dist_ckpt
 
 
 def run_commands(run, folder):
@@ -8,6 +6,4 @@ def run_commands(run, folder):
     copy = folder / "copy"
     exports = [["export", copy, folder / kind, "--format", kind] for kind in ("safetensors", "torch", "dcp")]
     for words in (["list", run], ["inspect", run], ["verify", run], ["backup", run, copy], *exports):
-        with pytest.raises(SystemExit) as ended:
-            main([str(word) for word in words])
-        assert ended.value.code == 0, words
+        assert dist_ckpt(*words).code == 0, words

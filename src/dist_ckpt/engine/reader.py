@@ -123,27 +123,7 @@ def _overlaps(grid: Grid, parts: tuple[Part, ...]) -> list[tuple[int, torch.Size
     return found
 
 
-class PlainReader(dcp.StorageReader):
-    """The steps of a DCP read that need no work here."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
-
-
-class _RangeReader(PlainReader):
+class _RangeReader(dcp.StorageReader):
     def __init__(self, checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int], once: bool) -> None:
         self._checkpoint, self._reads, self._audited, self._once = checkpoint, reads, audited, once
         self.bytes_read = 0
@@ -165,3 +145,19 @@ class _RangeReader(PlainReader):
         headers: Iterable[ShardFile] = (file for rank in self._audited for file in checkpoint.receipt(rank).files)
         self.bytes_read = read_ranges(checkpoint, wanted, headers, once=self._once)
         return finished(None)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

@@ -24,7 +24,7 @@ from dist_ckpt.errors import (
 from dist_ckpt.events import Event, Reporter
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.format.manifest import Metric, Summary
-from dist_ckpt.format.names import is_under
+from dist_ckpt.format.names import GLOBAL_RNG, is_under
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.run.search import Search
 from dist_ckpt.state import rng
@@ -239,7 +239,7 @@ class Restore:
             metrics=summary.metrics,
             location=checkpoint.folder.url,
             skipped=skipped,
-            reseeded=[key.replace(rng.GLOBAL_RNG, "rng") for key in found.reseeded],
+            reseeded=[key.replace(GLOBAL_RNG, "rng") for key in found.reseeded],
             borrowed=found.borrowed,
             reset=found.reset,
             cast=found.cast,

@@ -12,6 +12,7 @@ MANIFEST = "manifest.json"
 GENERATIONS = "generations"
 PINS = "pins"
 MILESTONES = "milestones"
+GLOBAL_RNG = "%rng"  # a user's name cannot begin like this once it is escaped
 
 _FOLDER = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,19})-([0-9]{1,19})")
 _OWN_FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}(\.json|-[0-9]{3,}\.safetensors)")

@@ -14,7 +14,7 @@ from dist_ckpt.storage import Store
 
 R = TypeVar("R")
 
-_MAX_LISTINGS = 20
+MAX_LISTINGS = 20
 
 
 def no_checkpoint(location: Store) -> CheckpointNotFoundError:
@@ -41,7 +41,7 @@ def is_deleted(folder: Store) -> bool:
 def with_entry(run: Store, which: str | int, work: Callable[[Entry], R]) -> R:
     """Call `work` with "latest", "best" or a step, and choose again if a live job deletes it meanwhile."""
     earlier = None
-    for _ in range(_MAX_LISTINGS):
+    for _ in range(MAX_LISTINGS):
         history = History([Catalog(run)])
         entry = next(history.candidates(which), None)
         if entry is None:

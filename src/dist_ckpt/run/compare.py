@@ -13,7 +13,7 @@ import numpy as np
 from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
-from dist_ckpt.format.names import is_under, join_key
+from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.run import contents
 from dist_ckpt.run.audit import Meter
@@ -21,7 +21,6 @@ from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.run.slabs import as_numbers, read_slabs
 
 _LONGEST_TEXT = 60
-_GLOBAL_RNG = "%rng"
 
 
 @dataclass
@@ -127,7 +126,7 @@ def _what_counts(checkpoint: Checkpoint, key: str, tree: Tree) -> Tree:
     kind = checkpoint.contents.objects[owner].kind if owner in checkpoint.contents.objects else None
     if kind == "optimizer" and key.startswith(f"{owner}/state/") and isinstance(tree, dict):
         return tree.get("state")
-    if kind == "generator" or is_under(key, _GLOBAL_RNG):  # its parts mean nothing alone
+    if kind == "generator" or is_under(key, GLOBAL_RNG):  # its parts mean nothing alone
         return tree if any(tensor_nodes(tree)) else f"random state {checksum(msgspec.json.encode(tree))[:12]}"
     if kind == "data" and isinstance(tree, dict):
         return {name: child for name, child in tree.items() if name != "dp_size"}

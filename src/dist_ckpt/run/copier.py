@@ -24,7 +24,7 @@ from dist_ckpt.format.names import CheckpointId, is_own_file
 from dist_ckpt.run import backup, pins
 from dist_ckpt.run.audit import Meter
 from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
-from dist_ckpt.run.choose import is_deleted, no_checkpoint, run_around, with_checkpoint
+from dist_ckpt.run.choose import MAX_LISTINGS, is_deleted, no_checkpoint, run_around, with_checkpoint
 from dist_ckpt.run.history import History, line_of
 from dist_ckpt.run.milestones import copy_milestones
 from dist_ckpt.run.retention import Keep
@@ -32,8 +32,6 @@ from dist_ckpt.run.search import check_same_run
 from dist_ckpt.run.upkeep import prune
 from dist_ckpt.storage import Store
 from dist_ckpt.storage.local import LocalStore, final_name
-
-_MAX_LISTINGS = 20
 
 
 class Copier:
@@ -68,7 +66,7 @@ class Copier:
             self._tidy()
             return
         with_nothing = 0
-        for _ in range(_MAX_LISTINGS):
+        for _ in range(MAX_LISTINGS):
             check_same_run(source, self._target.run)
             # A job that saves faster than this copies must not keep it going for ever: newer commits are left.
             newest = next(History([self._source]).commits(), None)

@@ -15,12 +15,11 @@ from dist_ckpt.errors import (
 )
 from dist_ckpt.events import Event, log
 from dist_ckpt.format.checkpoint import Checkpoint
-from dist_ckpt.format.names import MANIFEST
 from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
+from dist_ckpt.run.choose import MAX_LISTINGS, is_deleted, no_checkpoint, require_step
 from dist_ckpt.run.history import History
 from dist_ckpt.storage import Store
 
-_MAX_LISTINGS = 20
 BACKUP_PROBE_SECONDS = 20.0
 
 
@@ -73,10 +72,7 @@ class Search:
     def _offer(self) -> Iterator[Checkpoint]:
         if is_checkpoint_folder(self._location):
             checkpoint = Checkpoint(self._location)
-            if isinstance(self._which, int) and self._which != checkpoint.summary.step:
-                raise CheckpointNotFoundError(
-                    f"{self._location.url} is step {checkpoint.summary.step}, not step {self._which}."
-                )
+            require_step(self._location, checkpoint.summary.step, self._which)
             yield checkpoint
             raise self._rejected or CheckpointError("The checkpoint was not used.")
         stores = [self._location]
@@ -103,7 +99,7 @@ class Search:
     def _offer_from(self, stores: list[Store]) -> Iterator[Checkpoint]:
         catalogs = [Catalog(store) for store in stores]
         earlier = None
-        for _ in range(_MAX_LISTINGS):
+        for _ in range(MAX_LISTINGS):
             history = History(catalogs)
             try:
                 for entry in history.candidates(self._which):
@@ -135,7 +131,7 @@ class Search:
             self._rejected = error
         else:
             yield checkpoint
-        if MANIFEST not in entry.folder.names():
+        if is_deleted(entry.folder):
             return False
         self.skipped.append(Event("skipped", entry.id.step, entry.folder.url, detail=str(self._rejected)))
         return True
@@ -143,7 +139,7 @@ class Search:
 
 def newest_commits(catalog: Catalog) -> list[Entry]:
     """`History.newest_commits`, also beside a job whose retention is deleting."""
-    for _ in range(_MAX_LISTINGS):
+    for _ in range(MAX_LISTINGS):
         history = History([catalog])
         commits = history.newest_commits()
         if not history.was_overtaken():
@@ -165,5 +161,5 @@ def find_checkpoint(location: Store, which: str | int = "latest", backup: Store 
     for event in search.skipped:
         log.warning("Skipped the damaged step %d: %s", event.step, event.detail)
     if checkpoint is None:
-        raise CheckpointNotFoundError(f"There is no checkpoint in {location.url}. Check the location.")
+        raise no_checkpoint(location)
     return checkpoint

@@ -9,7 +9,7 @@ import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError, some
 from dist_ckpt.format.checkpoint import Checkpoint
-from dist_ckpt.format.names import is_under, join_key, split_key
+from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key, split_key
 from dist_ckpt.state import registry, rng
 from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
@@ -90,7 +90,7 @@ class LiveState:
                 adapter = PerRankAdapter(adapter, None)
             steps.append((adapter.key, adapter.prepare(source)))
         if with_rng:
-            stored = [key for key in source.checkpoint.value_keys() if is_under(key, rng.GLOBAL_RNG)]
+            stored = [key for key in source.checkpoint.value_keys() if is_under(key, GLOBAL_RNG)]
             for key, stream in rng.global_streams(wake_accelerator=len(stored) > 3).items():
                 if key in stored:
                     steps.append((key, rng.StreamAdapter(key, stream).prepare(source)))
@@ -116,8 +116,8 @@ def apply_all(steps: list[tuple[str, Apply]]) -> None:
                 raise PartialRestoreError(f"Loading the state of {key} raised {error!r}.") from error
 
     with rng.keep_global_rng():
-        run(step for step in steps if not is_under(step[0], rng.GLOBAL_RNG))
-    run(step for step in steps if is_under(step[0], rng.GLOBAL_RNG))
+        run(step for step in steps if not is_under(step[0], GLOBAL_RNG))
+    run(step for step in steps if is_under(step[0], GLOBAL_RNG))
 
 
 def is_chosen(key: str, only: Collection[str] | None) -> bool:

@@ -14,12 +14,12 @@ from xxhash import xxh3_64_intdigest
 
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.manifest import ObjectEntry
+from dist_ckpt.format.names import GLOBAL_RNG
 from dist_ckpt.state.adapter import Adapter, Apply
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import accelerator, memory_of
 
-GLOBAL_RNG = "%rng"  # a user's name cannot begin like this once it is escaped
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
