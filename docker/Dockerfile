@@ -7,7 +7,7 @@ RUN pip install --no-cache-dir ${TORCH}
 
 WORKDIR /app
 COPY pyproject.toml README.md LICENSE ./
-COPY src src
+COPY dist_ckpt dist_ckpt
 RUN pip install --no-cache-dir . && useradd --create-home --uid 1000 trainer
 COPY launch launch
 USER 1000

@@ -35,12 +35,14 @@ def install(requirement, folder):
     call(python, "-m", "pip", "install", "--ignore-installed", *offline, requirement, cwd=folder)
     assert call(python, "-c", "import dist_ckpt; print(dist_ckpt.__file__)", cwd=folder).startswith(str(packages))
     assert (packages / "dist_ckpt/py.typed").exists()
+    assert [path.name for path in packages.iterdir() if not path.suffix] == ["dist_ckpt"]
     return folder / "bin"
 
 
 def test_a_wheel_and_a_git_url_each_save_and_resume_the_readme_s_loop(tmp_path):
     source, job, run = tmp_path / "source", tmp_path / "job", str(tmp_path / "run")
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
+    for name in ("dist_ckpt", "tests", "launch", "benchmarks"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
