@@ -22,7 +22,7 @@ from benchmarks.states import local_tensors
 from dist_ckpt import Checkpointer
 from dist_ckpt.state.tensors import memory_of
 from dist_ckpt.storage import open_store
-from dist_ckpt.storage.memory import MIB, allocate, copy_bytes
+from dist_ckpt.storage.buffers import MIB, allocate, copy_bytes
 
 
 class Contender:

@@ -10,10 +10,10 @@ import time
 import torch
 
 from dist_ckpt import Checkpointer
-from dist_ckpt.engine.plan import Outline, Plan
-from dist_ckpt.engine.reader import Read, ReadPlanner
+from dist_ckpt.transfer.plan import Outline, Plan
+from dist_ckpt.dcp.reader import Read, ReadPlanner
 from dist_ckpt.events import Reporter
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.manifest import ObjectEntry, Provenance
 from dist_ckpt.format.names import receipt_name, shard_name

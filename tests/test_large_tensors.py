@@ -7,7 +7,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from dist_ckpt import Checkpointer
 from dist_ckpt.format import shards
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from tests.state.jobs import restore, save
 from tests.support.ranks import run_ranks
 from tests.support.runs import folder_of

@@ -14,8 +14,8 @@ from dist_ckpt.cli.listing import facts
 from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, table
 
 if TYPE_CHECKING:
-    from dist_ckpt.format.checkpoint import Checkpoint
-    from dist_ckpt.run.compare import Change, Comparison
+    from dist_ckpt.sources.checkpoint import Checkpoint
+    from dist_ckpt.tools.compare import Change, Comparison
 
 
 def diff(
@@ -29,9 +29,9 @@ def diff(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Show what differs in config, names and values. Exits with 1 if anything does."""
-    from dist_ckpt.run.catalog import Entry
+    from dist_ckpt.run.entry import Entry
     from dist_ckpt.run.choose import with_checkpoint
-    from dist_ckpt.run.compare import compare
+    from dist_ckpt.tools.compare import compare
 
     def against_b(first: Checkpoint) -> tuple[list[Checkpoint], Comparison]:
         return with_checkpoint(

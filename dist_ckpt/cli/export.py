@@ -12,8 +12,8 @@ from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, size_t
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
-    from dist_ckpt.export.request import Exported
-    from dist_ckpt.format.checkpoint import Checkpoint
+    from dist_ckpt.tools.export.request import Exported
+    from dist_ckpt.sources.checkpoint import Checkpoint
 
 _SHARD_SIZE = "5GB"
 
@@ -55,8 +55,8 @@ def export(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Write safetensors, a torch.save file or a stock DCP folder."""
-    from dist_ckpt.export.destination import local_path
-    from dist_ckpt.export.request import Request
+    from dist_ckpt.tools.export.destination import local_path
+    from dist_ckpt.tools.export.request import Request
     from dist_ckpt.run.choose import with_checkpoint
 
     which, shard_bytes = options.parse_step(step), options.parse_size(max_shard_size, "--max-shard-size")
@@ -68,12 +68,12 @@ def export(
 
     def write(checkpoint: Checkpoint) -> tuple[Checkpoint, Exported]:
         if kind is Format.SAFETENSORS:
-            from dist_ckpt.export.weights import export_weights
+            from dist_ckpt.tools.export.weights import export_weights
 
             return checkpoint, export_weights(
                 checkpoint, request, progress_bar, max_shard_bytes=shard_bytes, copy_tied=copy_tied
             )
-        from dist_ckpt.export.torch_formats import export_dcp, export_torch
+        from dist_ckpt.tools.export.torch_formats import export_dcp, export_torch
 
         return checkpoint, (export_dcp if kind is Format.DCP else export_torch)(checkpoint, request, progress_bar)
 

@@ -12,7 +12,7 @@ from dist_ckpt.cli.listing import facts
 from dist_ckpt.cli.output import count_text, metrics_text, say, say_json, size_text, table
 
 if TYPE_CHECKING:
-    from dist_ckpt.format.checkpoint import Checkpoint
+    from dist_ckpt.sources.checkpoint import Checkpoint
 
 
 def inspect(
@@ -24,9 +24,9 @@ def inspect(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Show what one checkpoint holds and where it came from."""
-    from dist_ckpt.run.catalog import Entry
+    from dist_ckpt.run.entry import Entry
     from dist_ckpt.run.choose import with_checkpoint
-    from dist_ckpt.run.describe import describe
+    from dist_ckpt.tools.describe import describe
 
     def look(checkpoint: Checkpoint) -> dict[str, Any]:
         summary = checkpoint.summary

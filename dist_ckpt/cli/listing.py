@@ -9,7 +9,7 @@ from dist_ckpt.cli import options
 from dist_ckpt.cli.output import age_text, metrics_text, say, say_json, size_text, table, time_text
 
 if TYPE_CHECKING:
-    from dist_ckpt.run.catalog import Entry
+    from dist_ckpt.run.entry import Entry
 
 
 def listing(
@@ -19,7 +19,7 @@ def listing(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    from dist_ckpt.run.listing import list_checkpoints
+    from dist_ckpt.tools.listing import list_checkpoints
 
     store = options.open_location(location, storage_options, timeout)
     listed = list_checkpoints(store)

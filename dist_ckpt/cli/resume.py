@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from dist_ckpt.cli.launch import Launcher
-from dist_ckpt.cli.launch_nodes import Nodes
-from dist_ckpt.cli.launch_plan import Fit, Start, check_fit, find_start
-from dist_ckpt.cli.launch_script import Script
+from dist_ckpt.launcher.torchrun import Launcher
+from dist_ckpt.launcher.nodes import Nodes
+from dist_ckpt.launcher.plan import Fit, Start, check_fit, find_start
+from dist_ckpt.launcher.script import Script
 from dist_ckpt.cli.output import complain, say, say_json, size_text, table
 from dist_ckpt.errors import EXIT_PREEMPTED, UsageError
 from dist_ckpt.run.secrets import redact_arguments

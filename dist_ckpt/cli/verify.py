@@ -13,7 +13,7 @@ from dist_ckpt.cli.output import progress_bar, say, say_json, size_text
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
-    from dist_ckpt.run.audit import Verdict
+    from dist_ckpt.tools.audit import Verdict
 
 _WORST_FIRST = {"damaged": Exit.DAMAGED, "unreadable": Exit.FAILED, "non-finite": Exit.FOUND, "sound": Exit.OK}
 
@@ -28,7 +28,7 @@ def verify(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Read every byte, and check checksums, coverage and steps."""
-    from dist_ckpt.run.audit import audit_all, audit_one
+    from dist_ckpt.tools.audit import audit_all, audit_one
 
     which = options.parse_step(step)
     if every and which != "latest":

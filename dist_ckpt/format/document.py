@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 
 from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, UnsupportedStateError
-from dist_ckpt.storage.memory import MIB
+from dist_ckpt.storage.buffers import MIB
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from dist_ckpt.format.layout import Shape, shape_problem
 from dist_ckpt.format.manifest import Count
 from dist_ckpt.format.names import shard_name
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.storage.memory import MIB
+from dist_ckpt.storage.buffers import MIB
 
 DIGEST_BYTES = 8
 MAX_BLOCK_BYTES = 4 * MIB

@@ -16,7 +16,7 @@ from dist_ckpt.format.layout import Box, Shape
 from dist_ckpt.format.names import shard_name
 from dist_ckpt.format.receipt import Piece, ShardFile
 from dist_ckpt.storage import Store
-from dist_ckpt.storage.memory import KIB, MIB, round_up
+from dist_ckpt.storage.buffers import KIB, MIB, round_up
 
 FILE_BYTES = 64 * MIB  # one PUT, so an interrupted upload leaves nothing behind
 _MAX_PIECES_PER_FILE = 20_000  # keeps the header within what safetensors reads

@@ -1,1 +1,1 @@
-"""A run's checkpoints: finding, committing, keeping, copying and verifying them."""
+"""One run in one store: finding, committing, keeping and pinning its checkpoints."""

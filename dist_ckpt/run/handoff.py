@@ -12,7 +12,7 @@ import msgspec
 from dist_ckpt.errors import UsageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import Summary
-from dist_ckpt.run.catalog import Catalog
+from dist_ckpt.run.run import Run
 from dist_ckpt.run.history import History
 from dist_ckpt.run.search import reachable
 from dist_ckpt.storage import Store
@@ -47,7 +47,7 @@ class Handoff(msgspec.Struct, frozen=True):
     def steer(self, stores: list[Store]) -> int | None:
         """For a job's run and backup: the step to roll back to, if any. Refuses a job that would miss the plan."""
         answering = reachable(stores)
-        history = History([Catalog(store) for store in answering])
+        history = History([Run(store) for store in answering])
         lost_checkpoint = self.has_checkpoint and answering == stores and not history.newest_commits()
         if not any(_is_at(store, self.run) for store in stores):
             problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {stores[0].url}."
@@ -73,7 +73,7 @@ class Handoff(msgspec.Struct, frozen=True):
         """The step to roll back to, unless the run's history has obeyed this request already."""
         if self.step is None:
             return None
-        latest = History([Catalog(store) for store in stores]).latest_summary()
+        latest = History([Run(store) for store in stores]).latest_summary()
         obeyed = latest and latest.rollback == self.step and latest.generation > self.after_generation
         return None if obeyed else self.step
 

@@ -14,7 +14,7 @@ from dist_ckpt.run import pins
 from dist_ckpt.run.catalog import Catalog, Entry
 from dist_ckpt.run.generations import check_fence, highest_generation
 from dist_ckpt.run.history import Line, line_of, rank_by_metric
-from dist_ckpt.storage.threads import map_parallel
+from dist_ckpt.threads import map_parallel
 
 
 @dataclass(frozen=True)

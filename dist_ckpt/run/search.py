@@ -14,7 +14,7 @@ from dist_ckpt.errors import (
     require_int,
 )
 from dist_ckpt.events import Event, log
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
 from dist_ckpt.run.choose import MAX_LISTINGS, is_deleted, no_checkpoint, require_step
 from dist_ckpt.run.history import History
@@ -32,7 +32,7 @@ def parse_which(which: object) -> str | int:
 
 
 def check_same_run(first: Store, second: Store) -> None:
-    ids = [History([Catalog(store)]).latest_summary() for store in (first, second)]
+    ids = [History([Run(store)]).latest_summary() for store in (first, second)]
     if ids[0] and ids[1] and ids[0].run_id != ids[1].run_id:
         raise UsageError(
             f"{first.url} and {second.url} hold two different runs, which must not be mixed. "
@@ -97,7 +97,7 @@ class Search:
             )
 
     def _offer_from(self, stores: list[Store]) -> Iterator[Checkpoint]:
-        catalogs = [Catalog(store) for store in stores]
+        catalogs = [Run(store) for store in stores]
         earlier = None
         for _ in range(MAX_LISTINGS):
             history = History(catalogs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError, some
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key, split_key
 from dist_ckpt.state import registry, rng
 from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.format.checkpoint import StoredTensor
+from dist_ckpt.sources.checkpoint import StoredTensor
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.state import sharding

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, UnsupportedStateError
-from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity

@@ -12,7 +12,7 @@ import torch
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box
-from dist_ckpt.storage.memory import MIB, round_up
+from dist_ckpt.storage.buffers import MIB, round_up
 
 if sys.byteorder != "little":
     raise ImportError("dist_ckpt stores tensor memory as it is, and needs a little-endian machine.")

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFileError, StorageError
 from dist_ckpt.storage import threads
-from dist_ckpt.storage.memory import MIB, copy_bytes
+from dist_ckpt.storage.buffers import MIB, copy_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")

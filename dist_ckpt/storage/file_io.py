@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from dist_ckpt.storage.base import fill
-from dist_ckpt.storage.memory import copy_bytes, round_up
+from dist_ckpt.storage.buffers import copy_bytes, round_up
 
 SECTOR = 4096
 UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}

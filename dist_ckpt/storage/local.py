@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from dist_ckpt.storage import file_io
 from dist_ckpt.storage.base import Store
-from dist_ckpt.storage.memory import MIB, BufferPool
+from dist_ckpt.storage.buffers import MIB, BufferPool
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -20,7 +20,7 @@ import s3fs
 
 from dist_ckpt.errors import CheckpointError, MissingFileError, StorageError
 from dist_ckpt.storage.base import Store, fill
-from dist_ckpt.storage.memory import MIB
+from dist_ckpt.storage.buffers import MIB
 
 R = TypeVar("R")
 

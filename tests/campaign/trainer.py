@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from dist_ckpt import Checkpointer, CheckpointError, StorageError
 from dist_ckpt.format.names import MANIFEST
-from dist_ckpt.run.catalog import Catalog
-from dist_ckpt.run.verify import verify
+from dist_ckpt.run.run import Run
+from dist_ckpt.sources.verify import verify
 from dist_ckpt.storage import open_store
 from tests.campaign import injection
 from tests.campaign.faults import S3
@@ -168,7 +168,7 @@ class _Rank:
     def audit(self):
         """Read every byte of every checkpoint that the last fault left visible."""
         options = warm_options() if self.place.store == S3 else {}
-        entries = Catalog(open_store(self.place.location, options, PATIENT_SECONDS)).entries()
+        entries = Run(open_store(self.place.location, options, PATIENT_SECONDS)).entries()
         sound, damaged = [], {}
         for entry in entries:
             if entry.committed:

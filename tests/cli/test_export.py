@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from dist_ckpt.run import slabs
+from dist_ckpt.sources import slabs
 from tests.state.jobs import mlp, save
 from tests.state.layouts import Job, Net
 from tests.support.commands import dist_ckpt

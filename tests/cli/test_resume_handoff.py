@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dist_ckpt.cli.launch_plan import find_start
+from dist_ckpt.launcher.plan import find_start
 from dist_ckpt.errors import UsageError
 from dist_ckpt.storage import open_store
 from tests.support.runs import flip_byte, folder_of, restore_tiny, save_steps

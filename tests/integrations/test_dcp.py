@@ -20,9 +20,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import dist_ckpt
 from dist_ckpt import Checkpointer, StorageReader, StorageWriter
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.integrations.dcp import reader, writer
-from dist_ckpt.run.verify import verify
+from dist_ckpt.sources.verify import verify
 from tests.integrations.commands import run_commands
 from tests.integrations.examples import run_example
 from tests.support.ranks import Died, run_ranks

@@ -12,7 +12,7 @@ import pytest
 from dist_ckpt import CorruptCheckpointError, StorageError, UsageError
 from dist_ckpt.errors import MissingFileError
 from dist_ckpt.storage import file_io, open_store
-from dist_ckpt.storage.threads import map_parallel
+from dist_ckpt.threads import map_parallel
 from tests.support import s3
 from tests.support.proxy import ALWAYS, Proxy
 from tests.support.runs import committed_steps, restore_tiny, save_steps

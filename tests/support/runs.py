@@ -3,7 +3,7 @@
 import torch
 
 from dist_ckpt import Checkpointer
-from dist_ckpt.run.catalog import Catalog
+from dist_ckpt.run.run import Run
 from dist_ckpt.storage import open_store
 
 
@@ -33,7 +33,7 @@ def restore_tiny(location, which="latest", **options):
 
 def entries(location):
     """Oldest first."""
-    return Catalog(open_store(location)).entries()[::-1]
+    return Run(open_store(location)).entries()[::-1]
 
 
 def committed_steps(location):

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from dist_ckpt.errors import UnsupportedStateError, UsageError
-from dist_ckpt.format.checkpoint import Checkpoint
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.manifest import Contents, ObjectEntry
 from dist_ckpt.format.names import MANIFEST, join_key
 from dist_ckpt.format.tree import TAG, Tree

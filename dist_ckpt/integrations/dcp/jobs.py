@@ -29,7 +29,7 @@ def take_job(run: Store, keep: Keep, settings: Hashable) -> Job:
     if is_checkpoint_folder(run):
         raise UsageError(f"{run.url} is one checkpoint, and is never written to. Give the folder above, or a new one.")
     job = _idle.pop(settings, None)
-    latest = next((entry for entry in History([Catalog(run)]).newest_commits() if entry.summary), None)
+    latest = next((entry for entry in History([Run(run)]).newest_commits() if entry.summary), None)
     if job and latest and job.head == latest.summary and job.generation == highest_generation(run):
         return job
     if latest and INDEX not in latest.open().contents.values:

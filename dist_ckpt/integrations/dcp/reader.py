@@ -20,22 +20,22 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
-from dist_ckpt.engine.dcp_calls import finished
-from dist_ckpt.engine.host import spare_host_bytes
+from dist_ckpt.dcp.calls import finished
+from dist_ckpt.transfer.host import spare_host_bytes
 from dist_ckpt.engine.ranks import by_rank
-from dist_ckpt.engine.reader import Action, Read, read_tensors, wanted_range
+from dist_ckpt.dcp.reader import Action, Read, read_tensors, wanted_range
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int
-from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.format.ranges import read_ranges
+from dist_ckpt.sources.ranges import read_ranges
 from dist_ckpt.integrations.dcp.index import Place, read_index, tree_at
 from dist_ckpt.integrations.dcp.location import Address
 from dist_ckpt.run.search import find_checkpoint
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
 from dist_ckpt.storage import Location
-from dist_ckpt.storage.memory import MIB
+from dist_ckpt.storage.buffers import MIB
 
 _BATCH_BYTES = 256 * MIB  # of a second pass
 

@@ -13,8 +13,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from dist_ckpt.engine.copying import bytes_of, synchronize
-from dist_ckpt.engine.dcp_calls import finished
+from dist_ckpt.state.copying import bytes_of, synchronize
+from dist_ckpt.dcp.calls import finished
 from dist_ckpt.engine.ranks import by_rank
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, UsageError, require_int
 from dist_ckpt.events import Event, Reporter
@@ -35,7 +35,7 @@ from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.sharding import held_by_rank
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Location, Store
-from dist_ckpt.storage.threads import map_parallel
+from dist_ckpt.threads import map_parallel
 
 _NO_PLAN_CACHE = (
     "StorageWriter cannot work with enable_plan_caching=True, which would replay an earlier save's orders. "

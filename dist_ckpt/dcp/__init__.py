@@ -1,0 +1,1 @@
+"""The one DCP writer and the one DCP reader, with their planners."""

@@ -1,0 +1,1 @@
+"""What `dist-ckpt resume` checks, and how it starts torchrun."""

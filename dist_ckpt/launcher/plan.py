@@ -1,0 +1,115 @@
+"""What a resumed job will find: its checkpoint, and what the new size does to its state."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
+from dist_ckpt.events import Event
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.run.catalog import is_checkpoint_folder
+from dist_ckpt.run.generations import highest_generation
+from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.search import Search, reachable
+from dist_ckpt.sources.verify import verify
+from dist_ckpt.storage import Store
+
+_LOADER_SIZES = ("length", "global_batch_size", "dp_size")
+_LOADER_COUNTS = ("seed", "shuffle", "drop_last", "epoch", "consumed")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None
+    skipped: list[Event]
+    handoff: Handoff
+    rolls_back: bool  # false also when the run has obeyed this --step already
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where one ElasticDataLoader goes on."""
+
+    name: str
+    epoch: int
+    consumed: int
+    length: int
+    global_batch_size: int
+
+
+@dataclass
+class Fit:
+    """How the saved state suits the new sizes."""
+
+    positions: list[Position] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+def find_start(run: Store, backup: Store | None, step: int | None, *, again: bool, allow_empty: bool) -> Start:
+    """The checkpoint that the job's restore will choose, as far as receipts and file sizes can tell."""
+    if is_checkpoint_folder(run):
+        raise UsageError(f"{run.url} is one checkpoint. Give the run's folder, and choose the checkpoint with --step.")
+    stores = reachable([run, backup] if backup else [run])
+    after = max(map(highest_generation, stores)) if again else 0
+    request = Handoff(run.url, False, step=step, after_generation=after, backup=backup.url if backup else None)
+    pending = request.pending_step(stores)
+    search = Search(run, backup, "latest" if pending is None else pending)
+    while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
+        search.reject(CorruptCheckpointError(str(damage[0])))
+    if checkpoint is None:
+        if step is not None or not allow_empty:
+            hint = "." if step is not None else ", or pass --allow-empty to start a new run there."
+            raise CheckpointNotFoundError(f"There is no checkpoint in {run.url}. Check the location{hint}")
+        return Start(None, [], request, rolls_back=False)
+    return Start(checkpoint, search.skipped, request.expecting(checkpoint.summary), rolls_back=pending is not None)
+
+
+def check_fit(checkpoint: Checkpoint, sizes: list[int]) -> Fit:
+    fit, objects, old = Fit(), checkpoint.contents.objects, checkpoint.summary.world_size
+    for key, entry in objects.items():
+        if entry.kind == "data":
+            _check_loader(checkpoint, key, sizes, fit)
+    private = [key for key, entry in objects.items() if entry.private]
+    if private and sizes != [old]:
+        fit.warnings.append(
+            f"{some(private)}: per-rank state. At another size than {old} the job refuses it, unless the script "
+            "gives a rule with PerRank(..., on_resize=...)."
+        )
+    return fit
+
+
+def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], fit: Fit) -> None:
+    from dist_ckpt.data.order import Order  # it imports NumPy, which the other commands must not wait for
+
+    state, old = checkpoint.value(key), checkpoint.summary.world_size
+    if not (
+        isinstance(state, dict)
+        and all(isinstance(state.get(name), int) for name in _LOADER_SIZES + _LOADER_COUNTS)
+        and all(state[name] > 0 for name in _LOADER_SIZES)
+    ):
+        fit.warnings.append(f"{key} is not the state of an ElasticDataLoader, so its size is not checked.")
+        return
+    order = Order(**{part.name: state[part.name] for part in dataclasses.fields(Order)})
+    fit.positions.append(Position(key, state["epoch"], state["consumed"], order.length, order.global_batch_size))
+    peers = max(1, old // state["dp_size"])  # ranks that read the same data
+    problems = {
+        size: f"{size} ranks do not form such groups."
+        if size % peers
+        else order.problem(size // peers, state["consumed"])
+        for size in sizes
+    }
+    unfit = [size for size in sizes if problems[size]]
+    if not unfit:
+        return
+    problem = problems[unfit[-1]]
+    if peers > 1:  # only the script knows how it will group the new ranks
+        fit.warnings.append(
+            f"{key} was read by groups of {peers} ranks. If it still is, the job fails at world size "
+            f"{some(unfit)}. {problem}"
+        )
+    elif unfit == sizes:
+        fit.refusals.append(f"{key}: {problem}")
+    else:
+        fit.warnings.append(f"{key}: the job fails whenever its world size is {some(unfit)}. {problem}")

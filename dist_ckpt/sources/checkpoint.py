@@ -1,0 +1,163 @@
+"""One stored checkpoint, opened for reading. Receipts are fetched only when something needs them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StepMismatchError
+from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum
+from dist_ckpt.format.dtypes import ITEM_SIZES
+from dist_ckpt.format.layout import Box, Grid, Shape
+from dist_ckpt.format.manifest import parse_manifest
+from dist_ckpt.format.names import MANIFEST, receipt_name
+from dist_ckpt.format.receipt import Piece, Receipt, ShardFile, parse_receipt
+from dist_ckpt.format.tree import Tree
+from dist_ckpt.storage import Store
+from dist_ckpt.threads import map_parallel
+
+
+class StoredTensor(NamedTuple):
+    key: str
+    dtype: str
+    shape: Shape
+    grid: Grid
+    owners: list[int]  # of each chunk
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class PlacedPiece(NamedTuple):
+    file: ShardFile
+    offset: int  # in the file
+    piece: Piece
+
+
+class Checkpoint:
+    def __init__(self, folder: Store, manifest_bytes: bytes | None = None) -> None:
+        self.folder = folder
+        self.manifest_bytes = folder.read(MANIFEST, MAX_DOCUMENT_BYTES) if manifest_bytes is None else manifest_bytes
+        self.manifest = parse_manifest(self.manifest_bytes, folder.url_of(MANIFEST))
+        self.summary = self.manifest.summary
+        self.contents = self.manifest.contents
+        self._grids: dict[int, tuple[Grid, list[int]]] = {}
+        self._receipts: dict[int, Receipt] = {}
+        self._pieces: dict[int, dict[tuple[str, int], list[PlacedPiece]]] = {}
+
+    def tensor_keys(self) -> list[str]:
+        return [*self.contents.tensors, *self.contents.per_rank_tensors]
+
+    def value_keys(self) -> list[str]:
+        return [*self.contents.values, *self.contents.per_rank_values]
+
+    def value_sources(self, key: str) -> list[int] | None:
+        """For a value that differs between ranks: whose receipt has each rank's copy, or -1."""
+        number = self.contents.per_rank_values.get(key)
+        return None if number is None else self.contents.sources[number]
+
+    def tensor_sources(self, key: str) -> list[int] | None:
+        number = self.contents.per_rank_tensors.get(key)
+        return None if number is None else self.contents.sources[number]
+
+    def value(self, key: str, rank: int | None = None) -> Tree:
+        """A value as `rank` saved it; by default, as the lowest rank that had it did."""
+        sources = self.value_sources(key)
+        if sources is None:
+            if key not in self.contents.values:
+                raise self.damaged(MANIFEST, f"lacks the value {key!r}")
+            return self.contents.values[key]
+        source = _source(sources, rank)
+        values = self.receipt(source).values
+        if key not in values:
+            raise self.damaged(receipt_name(source), f"lacks the value {key!r}")
+        return values[key]
+
+    def tensor(self, key: str, rank: int | None = None) -> StoredTensor:
+        entry = self.contents.tensors.get(key)
+        if entry is not None:
+            if entry.layout not in self._grids:
+                layout = self.contents.layouts[entry.layout]
+                self._grids[entry.layout] = layout.grid(), layout.owner_list()
+            grid, owners = self._grids[entry.layout]
+            return StoredTensor(key, entry.dtype, grid.shape, grid, owners)
+        sources = self.tensor_sources(key)
+        if sources is None:
+            raise self.damaged(MANIFEST, f"lacks the tensor {key!r}")
+        source = _source(sources, rank)
+        if key not in self.receipt(source).tensors:
+            raise self.damaged(receipt_name(source), f"lacks the tensor {key!r}")
+        dtype, shape = self.receipt(source).tensors[key]
+        grid = Grid.covering(shape, [Box.whole(shape)])
+        return StoredTensor(key, dtype, shape, grid, [source] * grid.count)
+
+    def all_tensors(self) -> Iterator[StoredTensor]:
+        """Every stored tensor, with each distinct copy of those that differ between ranks."""
+        for key in self.tensor_keys():
+            for rank in sorted(set(self.tensor_sources(key) or [0]) - {-1}):
+                yield self.tensor(key, rank)
+
+    def pieces(self, tensor: StoredTensor, chunk: int, size: int) -> list[PlacedPiece]:
+        """Where the `size` bytes of a chunk lie, in order."""
+        rank = tensor.owners[chunk]
+        if rank not in self._pieces:
+            self._pieces[rank] = _index(self.receipt(rank))
+        placed = self._pieces[rank].get((tensor.key, chunk), [])
+        end = 0
+        for _, _, piece in placed:
+            if piece.start != end:
+                break
+            end += piece.size
+        else:
+            if end == size:
+                return placed
+        raise self.damaged(receipt_name(rank), f"has missing or overlapping pieces for chunk {chunk} of {tensor.key!r}")
+
+    def fetch_receipts(self, ranks: Iterable[int]) -> None:
+        map_parallel(self.receipt, sorted(set(ranks) - self._receipts.keys()), self.folder.readers)
+
+    def receipt(self, rank: int) -> Receipt:
+        if rank not in self._receipts:
+            name, summary = receipt_name(rank), self.summary
+            receipt = parse_receipt(self.receipt_bytes(rank), self.folder.url_of(name))
+            if receipt.step != summary.step:
+                raise StepMismatchError(
+                    f"{self.folder.url_of(name)} is of step {receipt.step}, but its manifest is of step {summary.step}."
+                )
+            found = (receipt.rank, receipt.generation, receipt.attempt, receipt.job_id)
+            if found != (rank, summary.generation, summary.attempt, summary.job_id):
+                raise self.damaged(name, "was written by another rank or for another checkpoint")
+            self._receipts[rank] = receipt
+        return self._receipts[rank]
+
+    def receipt_bytes(self, rank: int) -> bytes:
+        name = receipt_name(rank)
+        try:
+            data = self.folder.read(name, MAX_DOCUMENT_BYTES)
+        except MissingFileError:
+            raise self.damaged(name, "is missing") from None
+        if checksum(data) != self.manifest.receipts[rank]:
+            other = parse_receipt(data, self.folder.url_of(name))
+            raise self.damaged(name, f"is not this checkpoint's: rank {other.rank} wrote it for step {other.step}")
+        return data
+
+    def damaged(self, name: str, problem: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"{self.folder.url_of(name)} {problem}.")
+
+
+def _source(sources: list[int], rank: int | None) -> int:
+    if rank is not None and rank < len(sources) and sources[rank] >= 0:
+        return sources[rank]
+    return next(source for source in sources if source >= 0)
+
+
+def _index(receipt: Receipt) -> dict[tuple[str, int], list[PlacedPiece]]:
+    index: dict[tuple[str, int], list[PlacedPiece]] = {}
+    for file in receipt.files:
+        offset = file.header_size
+        for piece in file.pieces:
+            index.setdefault((piece.key, piece.chunk), []).append(PlacedPiece(file, offset, piece))
+            offset += piece.size
+    return index

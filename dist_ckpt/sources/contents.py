@@ -1,0 +1,98 @@
+"""What a checkpoint holds, by the names its owner would use."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.format.names import is_under, split_key
+from dist_ckpt.format.tree import TAG, Tree, decode_float, tag_of, tensor_nodes
+
+Path = tuple[str, ...]
+
+_SEQUENCES = ("tuple", "size", "set", "frozenset", "deque")
+_MAPPINGS = ("dict", "ordered_dict", "counter", "defaultdict")
+
+
+def owner_of(checkpoint: Checkpoint, key: str) -> str:
+    """The object that a key is part of, or its first name if it is no object's."""
+    while key not in checkpoint.contents.objects and "/" in key:
+        key = split_key(key)[0]
+    return key
+
+
+def is_chosen(key: str, only: Collection[str]) -> bool:
+    return not only or any(is_under(key, name) for name in only)
+
+
+def require_names(checkpoints: Sequence[Checkpoint], only: Collection[str]) -> None:
+    keys = [key for one in checkpoints for key in (*one.contents.objects, *one.tensor_keys(), *one.value_keys())]
+    for name in only:
+        if not any(is_under(key, name) for key in keys):
+            present = some(dict.fromkeys(key.partition("/")[0] for key in keys), 20)
+            raise UsageError(f"There is nothing named {name!r} in {checkpoints[0].folder.url}. It has: {present}.")
+
+
+def module_entries(checkpoint: Checkpoint, module: str) -> dict[str, str]:
+    """The names in a module's state dict, with their keys. A tied weight is a value that names another's key."""
+    keys = (*checkpoint.tensor_keys(), *checkpoint.value_keys())
+    return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and key != f"{module}/%ranks"}
+
+
+def is_tensor(checkpoint: Checkpoint, key: str) -> bool:
+    return key in checkpoint.contents.tensors or key in checkpoint.contents.per_rank_tensors
+
+
+def is_value(checkpoint: Checkpoint, key: str) -> bool:
+    return key in checkpoint.contents.values or key in checkpoint.contents.per_rank_values
+
+
+def leaves(tree: Tree) -> list[tuple[Path, Tree]]:
+    """The tensor nodes and plain values in a tree. A sequence of numbers is one value."""
+    with _well_formed():
+        return list(_leaves(tree, ()))
+
+
+@contextlib.contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, struct.error) as error:
+        raise CorruptCheckpointError(f"A stored value is malformed: {error!r}.") from error
+
+
+def _leaves(tree: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
+    tag = tag_of(tree)
+    children: list[tuple[Any, Tree]] = []
+    if isinstance(tree, list) or tag in _SEQUENCES:
+        items = tree if tag is None else tree["items"]
+        children = list(enumerate(items)) if any(isinstance(item, dict | list) for item in items) else []
+    elif tag in _MAPPINGS:
+        children = [(name if isinstance(name, str) else value_text(name), child) for name, child in tree["items"]]
+    elif tag in ("user", "namespace", "simple_namespace"):
+        yield from _leaves(tree["value"], path)
+        return
+    elif isinstance(tree, dict) and tag != "tensor" and (tag is None or any(tensor_nodes(tree))):
+        children = [(name, child) for name, child in tree.items() if name != TAG]
+    if len({str(name) for name, _ in children}) < len(children):  # such as the keys 1 and "1"
+        children = [(f"{name}#{index}", child) for index, (name, child) in enumerate(children)]
+    for name, child in children:
+        yield from _leaves(child, (*path, str(name)))
+    if not children:
+        yield path, tree
+
+
+@_well_formed()
+def value_text(tree: Tree) -> str:
+    tag = tag_of(tree)
+    if tag == "float":
+        return str(decode_float(tree))
+    if tag == "tuple":
+        return f"({', '.join(map(value_text, tree['items']))})"
+    return msgspec.json.encode(tree).decode()

@@ -1,0 +1,137 @@
+"""Ranged reads of shard files, in parallel, with every block verified."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from dist_ckpt.errors import MissingFileError, some
+from dist_ckpt.sources.checkpoint import Checkpoint, PlacedPiece
+from dist_ckpt.format.document import checksum
+from dist_ckpt.format.receipt import Piece, ShardFile
+from dist_ckpt.format.shards import is_sound
+from dist_ckpt.storage import Store
+from dist_ckpt.storage.buffers import MIB, BufferPool, round_up
+from dist_ckpt.threads import map_parallel
+
+_SEGMENT_BYTES = 4 * MIB
+_SCRATCH_BYTES = 8 * MIB  # for each request
+_SCRATCH_ALIGNMENT = 16  # the widest element
+
+# Called with verified bytes and their position in the chunk. They are valid only during the call.
+Consumer = Callable[[int, memoryview], None]
+
+
+class Wanted(NamedTuple):
+    """Bytes `start` to `stop` of a chunk, and where they go: into memory, to a consumer, or nowhere."""
+
+    pieces: list[PlacedPiece]
+    start: int
+    stop: int
+    sink: memoryview | Consumer | None
+
+
+class _Segment(NamedTuple):
+    offset: int  # in the file
+    size: int
+    piece: Piece | None  # None for the header
+    start: int  # in the piece
+    direct: memoryview | None  # whole blocks that are read straight into place
+    wanted: Wanted | None
+
+
+def read_ranges(
+    checkpoint: Checkpoint, wanted: Iterable[Wanted], headers: Iterable[ShardFile] = (), *, once: bool = False
+) -> int:
+    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read.
+
+    `once` says that these bytes will not be read again soon, so they need not be cached.
+    """
+    folder = checkpoint.folder.without_caching() if once else checkpoint.folder
+    files = {file.name: (file, [_Segment(0, file.header_size, None, 0, None, None)]) for file in headers}
+    for item in wanted:
+        for placed in item.pieces:
+            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(item, placed))
+    total = sum(segment.size for _, segments in files.values() for segment in segments)
+    limit = min(folder.read_bytes, max(_SCRATCH_BYTES, total // (2 * folder.readers)))  # every reader stays busy
+    batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments, limit)]
+    scratch = BufferPool(max((sum(_room(s) for s in batch) for _, batch in batches), default=0))
+
+    def read(job: tuple[ShardFile, list[_Segment]]) -> None:
+        with scratch.borrow() as buffer:
+            _read_batch(checkpoint, folder, *job, buffer)
+
+    map_parallel(read, batches, checkpoint.folder.readers)
+    return total
+
+
+def _segments(wanted: Wanted, placed: PlacedPiece) -> Iterator[_Segment]:
+    piece, block = placed.piece, placed.piece.block
+    start, stop = max(wanted.start - piece.start, 0), min(wanted.stop - piece.start, piece.size)
+    if start >= stop:
+        return
+    at, end = start // block * block, min(round_up(stop, block), piece.size)
+    whole_until = stop if stop == piece.size else stop // block * block
+    while at < end:
+        until, direct = min(end, at + _SEGMENT_BYTES // block * block), None
+        if isinstance(wanted.sink, memoryview):
+            if start <= at < whole_until:
+                until = min(until, whole_until)
+                direct = wanted.sink[piece.start + at - wanted.start : piece.start + until - wanted.start]
+            else:  # only part of this block is wanted
+                until = min(end, at + block)
+        yield _Segment(placed.offset + at, until - at, piece, at, direct, wanted)
+        at = until
+
+
+def _batches(segments: list[_Segment], limit: int) -> Iterator[list[_Segment]]:
+    """Neighbouring segments become one request."""
+    batch: list[_Segment] = []
+    scratch = 0
+    for segment in sorted(segments, key=lambda segment: segment.offset):
+        end, scratch = segment.offset + segment.size, scratch + _room(segment)
+        is_next = batch and segment.offset == batch[-1].offset + batch[-1].size
+        if batch and not (is_next and end - batch[0].offset <= limit and scratch <= _SCRATCH_BYTES):
+            yield batch
+            batch, scratch = [], _room(segment)
+        batch.append(segment)
+    if batch:
+        yield batch
+
+
+def _room(segment: _Segment) -> int:
+    return round_up(segment.size, _SCRATCH_ALIGNMENT) if segment.direct is None else 0
+
+
+def _read_batch(
+    checkpoint: Checkpoint, folder: Store, file: ShardFile, batch: list[_Segment], scratch: memoryview
+) -> None:
+    buffers = []
+    for segment in batch:
+        buffers.append(scratch[: segment.size] if segment.direct is None else segment.direct)
+        scratch = scratch[_room(segment) :]
+    try:
+        size = folder.read_into(file.name, batch[0].offset, buffers)
+    except MissingFileError:
+        raise checkpoint.damaged(file.name, "is missing") from None
+    if size != file.size:
+        raise checkpoint.damaged(file.name, f"has {size} bytes instead of {file.size}")
+    damaged = {
+        segment.piece.key if segment.piece else "the header": None
+        for segment, data in zip(batch, buffers, strict=True)
+        if not (
+            is_sound(data, segment.piece, segment.start) if segment.piece else checksum(data) == file.header_checksum
+        )
+    }
+    if damaged:
+        raise checkpoint.damaged(file.name, f"does not match its checksums in {some(damaged)}")
+    for segment, data in zip(batch, buffers, strict=True):
+        wanted = segment.wanted
+        if segment.direct is None and segment.piece and wanted and wanted.sink is not None:
+            position = segment.piece.start + segment.start
+            start, stop = max(position, wanted.start), min(position + segment.size, wanted.stop)
+            part = data[start - position : stop - position]
+            if isinstance(wanted.sink, memoryview):
+                wanted.sink[start - wanted.start : stop - wanted.start] = part
+            else:
+                wanted.sink(start, part)

@@ -1,0 +1,45 @@
+"""What an export is asked for, and what it reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dist_ckpt.errors import UsageError, some
+from dist_ckpt.events import log
+from dist_ckpt.sources.checkpoint import Checkpoint
+
+CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    only: tuple[str, ...] = ()
+    dtype: str | None = None
+    rank: int | None = None
+    overwrite: bool = False
+
+    def dtype_for(self, stored: str) -> str:
+        """Integers, and the floats of quantized weights, are never cast."""
+        return self.dtype if self.dtype and stored in CASTABLE else stored
+
+    def check_rank(self, checkpoint: Checkpoint, keys: Iterable[str]) -> None:
+        """Say so if some of `keys` differ between ranks, since an export holds one rank's copy."""
+        size = checkpoint.summary.world_size
+        if self.rank is not None and self.rank >= size:
+            raise UsageError(f"There is no rank {self.rank}: {checkpoint.folder.url} was saved by {size}.")
+        sources = {key: checkpoint.tensor_sources(key) or checkpoint.value_sources(key) or () for key in keys}
+        differing = [key for key, ranks in sources.items() if len(set(ranks) - {-1}) > 1]
+        if differing and self.rank is None:
+            log.warning(
+                "These differ between ranks, and the lowest rank's are exported (see --rank): %s.", some(differing)
+            )
+
+
+@dataclass
+class Exported:
+    files: dict[Path, int] = field(default_factory=dict)  # with their sizes
+    tensors: int = 0
+    tied: dict[str, str] = field(default_factory=dict)  # names left out, and the name that each is stored under

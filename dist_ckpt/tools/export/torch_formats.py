@@ -1,0 +1,58 @@
+"""A checkpoint as a `torch.save` file or a stock DCP folder. Both hold the exported state in memory."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from dist_ckpt.errors import CheckpointError, StorageError, some
+from dist_ckpt.events import log
+from dist_ckpt.tools.export.destination import Destination
+from dist_ckpt.tools.export.request import Exported, Request
+from dist_ckpt.tools.export.state import PlainState
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.events import Meter
+
+
+def export_torch(checkpoint: Checkpoint, request: Request, meter: Meter) -> Exported:
+    name = request.out.name
+    destination = Destination(request.out.parent, re.escape(name), [name], overwrite=request.overwrite)
+    plain = PlainState(checkpoint, request, meter, by_name=False)
+    state = plain.build()
+    state.setdefault("step", checkpoint.summary.step)
+    with destination.staging() as stage:
+        try:
+            with open(stage / name, "wb") as file:
+                torch.save(state, file)
+        except RuntimeError as error:  # how torch reports a full disk
+            raise StorageError(f"Cannot write {request.out}: {error.__context__ or error}.") from error
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stage / name):
+            log.warning(
+                "%s does not load with weights_only=True, because the state has: %s. --only can leave objects out.",
+                request.out,
+                some(sorted(unsafe)),
+            )
+    return Exported(destination.files, len(plain.tensors))
+
+
+def export_dcp(checkpoint: Checkpoint, request: Request, meter: Meter) -> Exported:
+    import torch.distributed.checkpoint as dcp  # slow, and the other formats do without
+
+    from dist_ckpt.dcp.calls import call_alone
+
+    files = r"\.metadata|__[0-9]+_[0-9]+\.distcp"
+    destination = Destination(request.out, files, [".metadata"], overwrite=request.overwrite)
+    plain = PlainState(checkpoint, request, meter, by_name=True)
+    state = plain.build()
+    state.setdefault("step", checkpoint.summary.step)
+    with destination.staging() as stage:
+        try:
+            call_alone(lambda _, **options: dcp.save(state, **options), storage_writer=dcp.FileSystemWriter(stage))
+        except OSError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"DCP cannot save this state: {error}. Leave objects out with --only, or use --format torch."
+            ) from error
+    return Exported(destination.files, len(plain.tensors))

@@ -1,0 +1,1 @@
+"""Moving live state to and from storage: who writes what, snapshots, and the gloo group."""
