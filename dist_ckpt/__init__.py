@@ -26,13 +26,13 @@ from dist_ckpt.version import VERSION as __version__
 if TYPE_CHECKING:
     from dist_ckpt.checkpointer import Checkpointer
     from dist_ckpt.data.loader import ElasticDataLoader
-    from dist_ckpt.engine.milestone import Milestone
-    from dist_ckpt.engine.restore import Restored
     from dist_ckpt.integrations.dcp import StorageReader, StorageWriter
     from dist_ckpt.run.retention import Best
     from dist_ckpt.schedule.notices import CloudNotice
     from dist_ckpt.state.per_rank import PerRank
     from dist_ckpt.state.registry import register_type
+    from dist_ckpt.transfer.loading import Restored
+    from dist_ckpt.transfer.milestone import Milestone
 
 # Imported on first use, so that commands which need no torch start at once.
 _LAZY = {
@@ -40,9 +40,9 @@ _LAZY = {
     "Checkpointer": "checkpointer",
     "CloudNotice": "schedule.notices",
     "ElasticDataLoader": "data.loader",
-    "Milestone": "engine.milestone",
+    "Milestone": "transfer.milestone",
     "PerRank": "state.per_rank",
-    "Restored": "engine.restore",
+    "Restored": "transfer.loading",
     "StorageReader": "integrations.dcp",
     "StorageWriter": "integrations.dcp",
     "register_type": "state.registry",

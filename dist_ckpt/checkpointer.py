@@ -3,48 +3,71 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from dist_ckpt.engine.background import BackgroundSave
-from dist_ckpt.engine.milestone import Files, Milestone, run_milestone
-from dist_ckpt.engine.ranks import Ranks, by_rank
-from dist_ckpt.engine.restore import Options, Restore, Restored
-from dist_ckpt.engine.save import Saver, plain_metrics
-from dist_ckpt.engine.staging import Staging
-from dist_ckpt.errors import (
-    CheckpointError,
-    PartialRestoreError,
-    Preempted,
-    UsageError,
-    require_int,
-    require_seconds,
-)
-from dist_ckpt.events import Event, Reporter, log
-from dist_ckpt.format.names import join_key
-from dist_ckpt.run.choose import no_checkpoint
-from dist_ckpt.run.handoff import Handoff
-from dist_ckpt.run.job import Job
-from dist_ckpt.run.mirror import Mirror
-from dist_ckpt.run.provenance import current_provenance, flatten_config
-from dist_ckpt.run.retention import Best, Keep, rule_of
-from dist_ckpt.run.search import BACKUP_PROBE_SECONDS, Search, parse_which
-from dist_ckpt.schedule.intervals import Flag, Schedule
-from dist_ckpt.schedule.notices import CloudNotice, NoticeWatch
-from dist_ckpt.schedule.signals import SignalWatch
+from dist_ckpt.errors import require_seconds
+from dist_ckpt.events import Event, Reporter
+from dist_ckpt.protocol.group import require_same
+from dist_ckpt.protocol.job import Job
+from dist_ckpt.protocol.milestone import MilestoneCall
+from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run.retention import Best
+from dist_ckpt.run.view import parse_which
+from dist_ckpt.schedule.notices import CloudNotice
+from dist_ckpt.schedule.policy import Policy
+from dist_ckpt.schedule.scheduler import Scheduler
 from dist_ckpt.state.live import LiveState
-from dist_ckpt.storage import Location, Store, open_store
-
-_STORAGE_SHARE_OF_TIMEOUT = 0.8  # a silent store is then reported as such, before its rank looks silent
+from dist_ckpt.storage import Location
+from dist_ckpt.transfer.gloo import GlooGroup
+from dist_ckpt.transfer.loading import LiveLoader, Restored, RestoreOptions
+from dist_ckpt.transfer.milestone import Files, Milestone, UserWork, decode_results
+from dist_ckpt.transfer.saving import LiveShard
+from dist_ckpt.transfer.snapshot import Snapshot
 
 
 class Checkpointer:
-    """Saves and restores `state` in the run at `location`. All ranks construct it, and make the same calls.
+    """Saves a job's state to a run, and restores it at any world size.
 
-    docs/api.md describes every option.
+    Every rank constructs it, after `init_process_group` if there is a group, and makes the same calls in the same
+    order. A failure on one rank is raised on all of them as the same `CheckpointError`. Use it in a `with` block,
+    or call `close()`.
+
+    Args:
+        location: The run: a folder that all ranks share, or a URL such as "s3://bucket/run".
+        state: Names for the objects to save, such as modules, optimizers, schedulers, loaders and dicts. A restore
+            changes them in place. The global random generators are always included.
+        every_steps: Makes `maybe_save` save whenever the step reaches a multiple of this number.
+        every_seconds: Makes `maybe_save` save when this much time has passed since the last save.
+        keep_last: How many of the newest steps to keep. By default no checkpoint is deleted.
+        keep_every: With `keep_last`, also keeps the steps that are multiples of this number.
+        best: A `Best`, which also keeps the checkpoints with the best value of a metric.
+        config: A dict, dataclass or `argparse.Namespace` to store. A restore warns if it has changed.
+        start_over: Allows saving without a restore in a run that has checkpoints, which begins a new history.
+        notice: "aws", "gcp", "azure" or a `CloudNotice`, to treat that cloud's preemption notice like SIGTERM.
+        backup_to: A second location. Each checkpoint is copied there in the background, and `restore` looks there too.
+        backup_keep_last: Like `keep_last`, for the backup.
+        backup_keep_every: Like `keep_every`, for the backup.
+        backup_timeout: How many seconds the end of the job waits for the last copy. The default is `timeout`.
+        timeout: How many seconds a rank may stay silent. One storage request gets 80% of it, retries included.
+        storage_options: Options for the fsspec driver of `location`.
+        backup_storage_options: Options for the driver of `backup_to`. The default is `storage_options`.
+        on_event: A function that gets an `Event` for each save, restore, copy and deletion, from any thread.
+
+    Raises:
+        UsageError: An argument is invalid, or the ranks gave different locations or schedules.
+        UnsupportedStateError: An object in `state` cannot be restored in place.
+        StorageError: The location cannot be listed.
+        RankLostError: Not every rank constructed the `Checkpointer`.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer}
+        with Checkpointer("runs/a", state, every_steps=100, keep_last=3) as ckpt:
+            restored = ckpt.restore()
+            for step in range(restored.step + 1 if restored else 1, 1001):
+                train_one_step()
+                ckpt.maybe_save(step)
     """
 
     def __init__(
@@ -70,141 +93,116 @@ class Checkpointer:
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         timeout = require_seconds("timeout", timeout)
-        self._open_store = functools.partial(
-            open_store, options=storage_options, deadline=timeout * _STORAGE_SHARE_OF_TIMEOUT
-        )
-        self._state, self._best = state, best
-        self._ranks, self._background_ranks = Ranks(timeout), Ranks(timeout)
-        self._report = Reporter(on_event, logs=self._ranks.rank == 0)
-        self._in_flight = BackgroundSave()
-        self._staging = Staging()
-        self._signals = SignalWatch()
-        self._notices: NoticeWatch | None = None
-        self._mirror: Mirror | None = None
-        self._backup: Store | None = None
-        self._has_claimed = self._is_closed = self._is_partly_restored = self._was_preempted = False
-
-        def set_up() -> str:
-            LiveState(state)
-            if not (best is None or isinstance(best, Best)):
-                raise UsageError(f'best must be a dist_ckpt.Best, such as Best("val_loss", "min"), not {best!r}.')
-            intervals = Schedule.checked(every_steps, every_seconds)
-            self._schedule = Schedule(self._ranks, *intervals)
-            self._config = flatten_config(config)
-            self._keep = Keep.checked(keep_last, keep_every)
-            self._notice = notice if notice is None or isinstance(notice, CloudNotice) else CloudNotice(notice)
-            self._backup_timeout = (
-                timeout if backup_timeout is None else require_seconds("backup_timeout", backup_timeout)
-            )
-            self._run = self._open_store(location)
-            if backup_to is not None:
-                options = storage_options if backup_storage_options is None else backup_storage_options
-                self._backup = self._open_store(backup_to, options=options)
-                if self._backup.url == self._run.url and backup_storage_options is None:
-                    raise UsageError("backup_to must be another location than the run's.")
-                keep = Keep.checked(backup_keep_last, backup_keep_every, "backup_")
-                self._mirror = Mirror(self._run, self._backup, keep, self._report, self._ranks.rank, self._ranks.size)
-            self._handoff = Handoff.from_environment()
-            improving = bool(best and best.only_on_improvement)
-            return f"{self._run.url} (backup {self._backup and self._backup.url}, every {intervals}, {improving=})"
-
-        def open_job() -> None:
-            current_provenance()  # notes the git commit now: it may move on before the first save
-            rule = rule_of(best) if best else None
-            self._job = Job(
-                self._run,
-                keep=self._keep,
-                report=self._report,
-                backup=self._backup,
-                best_rule=rule,
-                start_over=start_over,
-            )
-
-        try:
-            self._ranks.agree(set_up, _compare_settings)
-            self._ranks.lead(open_job)
-        except BaseException:
-            self._release()
-            raise
-        if self._handoff:
-            self._handoff.note_preempted(None)
-        self._saver = Saver(
-            self._ranks,
-            self._background_ranks,
-            self._run,
-            lambda: self._job,
-            self._staging,
-            self._report,
-            lambda: (self._config, current_provenance()),
-        )
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._state, self._snapshot = state, Snapshot()
+        with contextlib.ExitStack() as on_failure:
+            group, background = (on_failure.enter_context(contextlib.closing(GlooGroup(timeout))) for _ in range(2))
+            # Checked inside a collective, so that one rank's bad argument is an error on all.
+            group.decide(require_same("give the same location and schedule"), self._configure, arguments)
+            shard, report = LiveShard(state, group.rank, self._snapshot), Reporter(on_event, logs=group.rank == 0)
+            self._job = Job(self._settings, group, background, shard, report)
+            on_failure.pop_all()
+        self._scheduler = Scheduler(self._job, self._policy, self._notice)
 
     def __enter__(self) -> Checkpointer:
-        self._require_open()
-        if self._schedule.is_set:  # only maybe_save answers a signal, so a job that never calls it must not catch one
-            self._watch()
+        self._job.require_open()
+        if self._policy.has_interval:  # only maybe_save answers a signal, so a job without it must not catch one
+            self._scheduler.watch()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         if kind is None:
             self.close()
-        elif not self._is_closed:
-            try:
-                with contextlib.suppress(CheckpointError):  # it has been logged, and must not hide the first error
-                    self.wait()
-                if self._mirror and not self._was_preempted:
-                    self._mirror.wait(self._backup_timeout)
-            finally:
-                self._release()
+        else:
+            with contextlib.closing(self._scheduler):
+                self._job.abandon()
 
     def close(self) -> None:
-        """Wait for the save in flight and the last backup, and release everything. It never saves."""
-        if self._is_closed:
-            return
-        try:
-            self._schedule.settle()
-            try:
-                self.wait()
-            finally:
-                self._wait_for_backup()
-        finally:
-            self._release()
+        """Waits for the save in flight and the last backup, and then releases everything. It never saves.
+
+        Raises:
+            CheckpointError: The save in flight failed.
+        """
+        with contextlib.closing(self._scheduler):
+            self._job.close()
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> str:
-        """Return, with the checkpoint's location, once it is committed."""
-        return self._begin_save(self._open_call("save", step), metrics, stage=False)()
+        """Saves the state, and returns once the checkpoint is committed. Call it after `optimizer.step()`.
+
+        Args:
+            step: The number of the checkpoint, which must be the same on all ranks. The later save of a step wins.
+            metrics: Numbers, one-element tensors or strings to store. Only those passed on rank 0 are stored.
+
+        Returns:
+            The location of the checkpoint's folder.
+
+        Raises:
+            UsageError: The run has checkpoints, and this job has neither restored one nor passed `start_over`.
+            StepMismatchError: The ranks passed different steps.
+            StateMismatchError: Replicas differ between ranks.
+            UnsupportedStateError: The state holds something that could not be restored.
+            PartialRestoreError: An earlier restore failed halfway.
+            FencedError: A newer job has taken over the run.
+            StorageError: The store refused or did not answer. Earlier checkpoints are unharmed.
+            RankLostError: A rank died or stayed silent.
+
+        Example:
+            ckpt.save(step, metrics={"loss": loss})
+        """
+        return self._job.save(self._job.meet("save", step), metrics)
 
     def save_async(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> Future[str]:
-        """Return once the state is copied. A failure is raised by the next call, or on leaving the block."""
-        step = self._open_call("save", step)
-        return self._in_flight.start(step, self._begin_save(step, metrics, stage=True))
+        """Copies the state to host memory, and writes it in the background while training goes on.
+
+        It first waits for the save before it. A failure in the background is logged, and is raised by the next call
+        or on leaving the `with` block.
+
+        Args:
+            step: As for `save`.
+            metrics: As for `save`.
+
+        Returns:
+            A future of the checkpoint's location, which is done once the checkpoint is committed.
+
+        Raises:
+            CheckpointError: Any error of `save`, from this save or from the one before it.
+
+        Example:
+            ckpt.save_async(step)
+            train_one_step()
+            ckpt.wait()
+        """
+        return self._job.save_async(self._job.meet("save", step), metrics)
 
     def wait(self) -> None:
-        """Wait for the save in flight, and raise its failure."""
-        self._in_flight.collect()
+        """Waits for the save in flight, if there is one.
+
+        Raises:
+            CheckpointError: That save failed.
+        """
+        self._job.in_flight.collect()
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
-        """Start a background save if one is due, and say whether. On preemption, commit and raise `Preempted`."""
-        step = require_int("step", step, 0)
-        self._require_open()
-        self._watch()
-        self._claim()
-        if not self._schedule.has_advanced(step):
-            return False
-        flags = self._vote(step, metrics)
-        if Flag.PREEMPTED in flags:
-            self._save_and_stop(step, metrics)
-        if Flag.FAILED in flags or (self._in_flight.is_open and Flag.WRITING not in flags):
-            self.wait()
-        improving = self._best is not None and self._best.only_on_improvement
-        if not (Flag.DUE in flags or (improving and not self._schedule.is_set and Flag.NOT_BETTER not in flags)):
-            return False
-        self.wait()
-        if improving and self._ranks.agree(lambda: None, lambda _: self._job.improves(plain_metrics(metrics))) is False:
-            if Flag.DUE in flags and metrics:
-                self._schedule.restart(step)
-            return False
-        self._in_flight.start(step, self._begin_save(step, metrics, stage=True))
-        return True
+        """Starts a background save if one is due. Call it after every optimizer step.
+
+        If any rank has received SIGTERM, SIGUSR1 or the cloud's notice, it saves at once and raises `Preempted`.
+
+        Args:
+            step: The number of steps taken so far, which must be the same on all ranks.
+            metrics: As for `save`.
+
+        Returns:
+            Whether a save was started.
+
+        Raises:
+            Preempted: The job was asked to stop, and this step is committed. Uncaught, it exits with code 75.
+            CheckpointError: Any error of `save`, from this save or from the one in flight.
+
+        Example:
+            optimizer.step()
+            ckpt.maybe_save(step)
+        """
+        return self._scheduler.maybe_save(step, metrics)
 
     def restore(
         self,
@@ -220,43 +218,44 @@ class Checkpointer:
         read_back: bool = False,
         low_memory: bool | None = None,
     ) -> Restored | None:
-        """Load "latest", "best" or a step into the state. None only if the run has no checkpoint."""
-        self._open_call("restore", 0)
-        which = parse_which(which)
-        names = (
-            None
-            if only is None
-            else tuple(sorted(join_key("", name) for name in ([only] if isinstance(only, str) else only)))
+        """Loads a checkpoint into the state. All ranks check and verify it before any live object changes.
+
+        Args:
+            which: "latest", "best" or a step. Only "latest" falls back to an older checkpoint if one is damaged.
+            source: Another run, or one checkpoint's folder, to read from.
+            only: The name of one object in the state, or several. Nothing else is read.
+            rng: Whether to restore the global random generators. The default is yes, or no if `only` is given.
+            allow_cast: Casts stored tensors to the dtypes of the live ones.
+            allow_missing: Tolerates names that the checkpoint lacks. Those objects stay as they are.
+            allow_extra: Tolerates names that the state lacks.
+            strict_config: Makes a changed `config` an error instead of a warning.
+            read_back: Afterwards compares the live tensors, on their devices, with the stored bits.
+            low_memory: Reads twice instead of holding a copy in host memory. By default that happens when the copy
+                would take more than half of the free memory.
+
+        Returns:
+            A `Restored`, or None if "latest" was asked for and the run has no checkpoint yet.
+
+        Raises:
+            CheckpointNotFoundError: The step, the best checkpoint or the `source` does not exist.
+            StateMismatchError: Names, shapes or dtypes do not fit the state. Nothing has changed.
+            CorruptCheckpointError: The checkpoint is damaged, and there is none to fall back to.
+            FormatVersionError: A newer release wrote the checkpoint.
+            StorageError: The store refused or did not answer.
+            PartialRestoreError: An object failed after others had changed. Saves are refused until a restore succeeds.
+            UsageError: An argument is invalid, or differs between ranks.
+
+        Example:
+            if ckpt.restore() is None:
+                ckpt.restore("best", source="runs/pretrained", only="model")
+        """
+        self._job.meet("restore", 0)
+        options = RestoreOptions.of(
+            only, rng, allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory
         )
-        with_rng = names is None if rng is None else rng
-        options = Options(names, with_rng, allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory)
-        own = [store for store in (self._run, self._backup) if store]
-        stores = own if source is None else [self._open_store(source)]
-        restore = Restore(self._ranks, self._state, stores, options, self._staging, lambda: self._config, self._report)
-        steered = self._handoff if source is None and names is None and which == "latest" else None
-
-        def search() -> Search:
-            rollback = steered.steer(own) if steered else None
-            return Search(stores[0], stores[1] if stores[1:] else None, which if rollback is None else rollback)
-
-        try:
-            restored = restore.run(f"{which!r} from {stores[0].url}", search)
-        finally:
-            self._is_partly_restored |= restore.has_touched and restore.summary is None
-        if restored is None and (source is not None or which != "latest"):
-            raise no_checkpoint(stores[0])
-        summary = restore.summary
-        if restore.is_whole:
-            self._is_partly_restored = False
-        is_own = summary and restored and any(restored.location == store.url_of(summary.id.folder) for store in own)
-        if restored is None or (is_own and restore.is_whole):
-            self._has_claimed = False
-            self._schedule.restart(restored.step if restored else None)
-            if self._ranks.rank == 0:
-                self._job.continue_from(summary, steered.step if steered else None)
-        if restored:
-            restore.warn(restored)
-        return restored
+        loader = LiveLoader(self._state, options, self._settings.config, self._job.group, self._snapshot)
+        done = self._job.restore(loader, parse_which(which), self._settings.open_source(source))
+        return loader.result(done.skipped, done.differences) if done else None
 
     def milestone(
         self,
@@ -268,102 +267,40 @@ class Checkpointer:
         files: Callable[[list[Any]], Files] | None = None,
         provenance: object = None,
     ) -> Milestone:
-        """Do `work` for this step once, across restarts.
+        """Does a piece of work, such as an evaluation, once for a step. A restarted job gets the stored results.
 
-        Each rank calls `work` with its slice of `items` and returns one result for each. Rank zero commits the
-        results, with what `files(results)` returns: names to bytes or paths.
+        Call it before that step's `maybe_save`, because a job that resumes from the step does not come back to it.
+
+        Args:
+            name: A plain file name that tells this work from other work at the same step.
+            step: The step that the results belong to.
+            items: What to work on. Each rank gets every world-size-th item.
+            work: A function that takes a rank's items and returns one result for each.
+            files: A function that takes all results, on rank 0, and returns file names with their bytes or paths.
+            provenance: A dict, dataclass or `argparse.Namespace` to store with the results.
+
+        Returns:
+            A `Milestone` with the results in the items' order.
+
+        Raises:
+            UsageError: A name is invalid, the ranks disagree, or `work` returned the wrong number of results.
+            UnsupportedStateError: A result cannot be stored.
+            CheckpointError: `work` or `files` raised, or the store failed. Nothing was committed.
+
+        Example:
+            done = ckpt.milestone("eval", step, range(len(dataset)), lambda indices: [score(i) for i in indices])
         """
-        step = self._open_call("milestone", step)
-        self._claim()
-        backup = self._backup and self._backup.with_deadline(BACKUP_PROBE_SECONDS)
-        done = run_milestone(self._ranks, lambda: self._job, backup, name, step, items, work, files, provenance)
-        if self._mirror and not done.reused:
-            self._mirror.notify()
-        return done
+        call = MilestoneCall(name, self._job.meet("milestone", step), UserWork(items, work, files), provenance)
+        results, stored, reused = self._job.milestone(call)
+        return Milestone(decode_results(results), stored, reused)
 
-    def _open_call(self, call: str, step: int) -> int:
-        self._require_open()
-        step = require_int("step", step, 0)
-        self._schedule.settle()
-        self._ranks.vote(call, step)()
-        self.wait()
-        return step
-
-    def _require_open(self) -> None:
-        if self._is_closed:
-            raise UsageError("This Checkpointer is closed. Make the call inside its `with` block.")
-
-    def _claim(self) -> None:
-        if self._is_partly_restored:
-            raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
-        if not self._has_claimed:
-            self._schedule.settle()
-            self._ranks.lead(lambda: bool(self._job.claim()))
-            self._has_claimed = True
-
-    def _begin_save(self, step: int, metrics: object, *, stage: bool) -> Callable[[], str]:
-        self._claim()
-        write_and_commit = self._saver.begin(self._state, step, metrics, stage=stage)
-        self._schedule.restart(step)
-
-        def finish() -> str:
-            committed = write_and_commit()
-            if self._mirror:
-                self._mirror.notify(committed)
-            return self._run.url_of(committed.folder)
-
-        return finish
-
-    def _vote(self, step: int, metrics: object) -> Flag:
-        mine = Flag(0)
-        if self._signals.received or (self._notices and self._notices.received):
-            mine |= Flag.PREEMPTED
-        if self._in_flight.is_open:
-            mine |= Flag.WRITING if self._in_flight.is_running else Flag.FAILED if self._in_flight.has_failed else 0
-        unscheduled = bool(self._best and self._best.only_on_improvement and not self._schedule.is_set)
-        if (
-            unscheduled
-            and self._ranks.rank == 0
-            and not (isinstance(metrics, Mapping) and self._job.improves(plain_metrics(metrics)))
-        ):
-            mine |= Flag.NOT_BETTER
-        # While a save is in flight the vote is counted at once, so that its failure stops all ranks at one step.
-        return self._schedule.vote(step, mine, wait=unscheduled or self._in_flight.is_open)
-
-    def _save_and_stop(self, step: int, metrics: object) -> None:
-        with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
-            self.wait()
-        self._begin_save(step, metrics, stage=False)()
-        if self._ranks.rank == 0:
-            log.warning("Preempted: step %d is committed.", step)
-        if self._handoff:
-            self._handoff.note_preempted(step)
-        self._was_preempted = True
-        with contextlib.suppress(CheckpointError):  # a rank that is killed now changes nothing
-            self._wait_for_backup()
-        raise Preempted(step)
-
-    def _watch(self) -> None:
-        self._signals.start()
-        if self._notice and self._notices is None and os.environ.get("LOCAL_RANK", "0") == "0":
-            self._notices = NoticeWatch(self._notice)
-
-    def _wait_for_backup(self) -> None:
-        """All ranks stay, because each copies its own files."""
-        if mirror := self._mirror:
-            self._ranks.lead(lambda: mirror.wait(self._backup_timeout))
-
-    def _release(self) -> None:
-        self._is_closed = True
-        self._signals.stop()
-        for helper in (self._notices, self._mirror):
-            if helper:
-                helper.stop()
-        self._staging.release()
-        self._ranks.close()
-        self._background_ranks.close()
-
-
-def _compare_settings(settings: list[str]) -> None:
-    if len(set(settings)) > 1:
-        raise UsageError(f"All ranks must give the same location and schedule: {by_rank(settings)}.")
+    def _configure(self, arguments: dict[str, Any]) -> str:
+        """Returns what must be the same on all ranks."""
+        LiveState(self._state)
+        self._settings, self._policy, notice = (
+            Settings.checked(arguments),
+            Policy.checked(arguments),
+            arguments["notice"],
+        )
+        self._notice = notice if notice is None or isinstance(notice, CloudNotice) else CloudNotice(notice)
+        return f"{' and '.join(store.url for store in self._settings.stores)} with {self._policy}"

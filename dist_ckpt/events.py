@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from typing import Literal
 log = logging.getLogger("dist_ckpt")
 
 EventKind = Literal["staged", "committed", "backed_up", "backup_failed", "restored", "skipped", "deleted"]
+
+Progress = Callable[[int], object]  # called with each count of bytes done
+# Given a label and a count of bytes, shows a piece of work for as long as its block runs.
+Meter = Callable[[str, int], contextlib.AbstractContextManager[Progress]]
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,7 @@ class Reporter:
                 self._callback(event)
             except Exception:
                 log.exception("The on_event callback raised on %s", event)
+
+
+def no_meter(label: str, total: int) -> contextlib.AbstractContextManager[Progress]:
+    return contextlib.nullcontext(lambda done: None)

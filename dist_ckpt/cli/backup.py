@@ -39,18 +39,18 @@ def backup(
     ] = None,
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
-    """Copy a run between any two stores, verified. Run it again to continue.
+    """Copy a run between any two runs, verified. Run it again to continue.
 
     --keep-last and --keep-every apply to DST. No checkpoint is ever deleted from SRC.
     """
-    from dist_ckpt.run.copier import Copier
+    from dist_ckpt.tools.copy import CopyCommand
 
     keep, interval = options.parse_keep(keep_last, keep_every), require_seconds("--interval", interval)
     which = None if step is None else options.parse_step(step)
     if follow and which is not None:
         raise UsageError("Give --follow or --step, not both.")
     settings = [[*(storage_options or ()), *(own or ())] for own in (source_options, target_options)]
-    stores = [options.open_location(one, own, timeout) for one, own in zip((source, target), settings, strict=True)]
+    runs = [options.open_location(one, own, timeout) for one, own in zip((source, target), settings, strict=True)]
     done: dict[str, list[dict[str, Any]]] = {name: [] for name in _LISTS.values()}
 
     def report(event: Event) -> None:
@@ -66,15 +66,15 @@ def backup(
         elif not as_json:
             say(f"{kind} step {event.step} ({size_text(event.bytes)}, {event.location})")
 
-    copier = Copier(stores[0], stores[1], keep, report, progress_bar, workers=workers, recheck=recheck)
+    command = CopyCommand(runs[0], runs[1], keep, report, progress_bar, workers=workers, recheck=recheck)
     with options.unwinding_on_sigterm():
         if follow:
-            copier.follow(interval)
+            command.follow(interval)
         else:
-            copier.copy_once(which)
+            command.copy_once(which)
     if as_json:
-        say_json({"source": stores[0].url, "target": stores[1].url, **done})
+        say_json({"source": runs[0].url, "target": runs[1].url, **done})
     elif not any(done.values()):
-        say(f"Nothing to copy: {stores[1].url} is up to date.")
-    if copier.failures:
-        raise typer.Exit(min(map(exit_for, copier.failures.values())))
+        say(f"Nothing to copy: {runs[1].url} is up to date.")
+    if command.failures:
+        raise typer.Exit(min(map(exit_for, command.failures.values())))

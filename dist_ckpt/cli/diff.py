@@ -30,7 +30,7 @@ def diff(
 ) -> None:
     """Show what differs in config, names and values. Exits with 1 if anything does."""
     from dist_ckpt.run.entry import Entry
-    from dist_ckpt.run.choose import with_checkpoint
+    from dist_ckpt.run.search import with_checkpoint
     from dist_ckpt.tools.compare import compare
 
     def against_b(first: Checkpoint) -> tuple[list[Checkpoint], Comparison]:
@@ -41,7 +41,7 @@ def diff(
     steps = options.parse_step(step_a, "--step-a"), options.parse_step(step_b, "--step-b")
     stores = [options.open_location(location, storage_options, timeout) for location in (a, b)]
     checkpoints, found = with_checkpoint(stores[0], steps[0], against_b)
-    sides = [facts(Entry(one.summary.id, one.folder, one.summary)) for one in checkpoints]
+    sides = [facts(Entry.of(one)) for one in checkpoints]
     if as_json:
         config = {name: {"a": old, "b": new} for name, (old, new) in found.config.items()}
         head = {"identical": found.identical, "a": sides[0], "b": sides[1]}

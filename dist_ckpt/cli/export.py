@@ -12,8 +12,8 @@ from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, size_t
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
-    from dist_ckpt.tools.export.request import Exported
     from dist_ckpt.sources.checkpoint import Checkpoint
+    from dist_ckpt.tools.export.request import Exported
 
 _SHARD_SIZE = "5GB"
 
@@ -55,9 +55,9 @@ def export(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Write safetensors, a torch.save file or a stock DCP folder."""
+    from dist_ckpt.run.search import with_checkpoint
     from dist_ckpt.tools.export.destination import local_path
     from dist_ckpt.tools.export.request import Request
-    from dist_ckpt.run.choose import with_checkpoint
 
     which, shard_bytes = options.parse_step(step), options.parse_size(max_shard_size, "--max-shard-size")
     if kind is not Format.SAFETENSORS and (copy_tied or max_shard_size != _SHARD_SIZE):

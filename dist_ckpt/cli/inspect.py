@@ -25,13 +25,11 @@ def inspect(
 ) -> None:
     """Show what one checkpoint holds and where it came from."""
     from dist_ckpt.run.entry import Entry
-    from dist_ckpt.run.choose import with_checkpoint
+    from dist_ckpt.run.search import with_checkpoint
     from dist_ckpt.tools.describe import describe
 
     def look(checkpoint: Checkpoint) -> dict[str, Any]:
-        summary = checkpoint.summary
-        head = facts(Entry(summary.id, checkpoint.folder, summary))
-        return {**head, "run_id": summary.run_id, **describe(checkpoint, only or ())}
+        return {**facts(Entry.of(checkpoint)), "run_id": checkpoint.summary.run_id, **describe(checkpoint, only or ())}
 
     which = options.parse_step(step)
     found = with_checkpoint(options.open_location(location, storage_options, timeout), which, look)

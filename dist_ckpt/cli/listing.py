@@ -21,18 +21,18 @@ def listing(
     """List a run's checkpoints, oldest first."""
     from dist_ckpt.tools.listing import list_checkpoints
 
-    store = options.open_location(location, storage_options, timeout)
-    listed = list_checkpoints(store)
+    run = options.open_location(location, storage_options, timeout)
+    listed = list_checkpoints(run)
     if as_json:
         rows = [
             {**facts(entry), "marks": marks, "problem": entry.error and str(entry.error)} for entry, marks in listed
         ]
-        say_json({"location": store.url, "checkpoints": rows})
+        say_json({"location": run.url, "checkpoints": rows})
     elif listed:
         heading = ["STEP", "AGE", "WORLD", "SIZE", "FOLDER", "MARKS", "METRICS"]
         say(*table([heading, *(_row(entry, marks) for entry, marks in listed)], right=range(4)))
     else:
-        say(f"{store.url} has no checkpoint yet.")
+        say(f"{run.url} has no checkpoint yet.")
 
 
 def facts(entry: Entry) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from dist_ckpt.run.secrets import is_secret_name
 
 if TYPE_CHECKING:
     from dist_ckpt.run.retention import Keep
-    from dist_ckpt.storage import Store
+    from dist_ckpt.run.run import Run
 
 TIMEOUT = 300.0
 _FIRST_ANSWER_SECONDS = 30.0  # a silent endpoint is most likely a mistyped one
@@ -42,13 +42,14 @@ KeepEvery = Annotated[
 ]
 
 
-def open_location(location: str, options: Sequence[str] | None, timeout: float) -> Store:
-    """A store that has answered once."""
+def open_location(location: str, options: Sequence[str] | None, timeout: float) -> Run:
+    """A location that has answered once."""
+    from dist_ckpt.run.run import Run
     from dist_ckpt.storage import open_store
 
     store = open_store(location, parse_storage_options(options or ()), require_seconds("--timeout", timeout))
     store.with_deadline(_FIRST_ANSWER_SECONDS).names()
-    return store
+    return Run(store)
 
 
 def parse_storage_options(settings: Sequence[str]) -> dict[str, Any]:

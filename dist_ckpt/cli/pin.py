@@ -19,17 +19,20 @@ def pin(
     timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Keep a checkpoint, whatever a job's retention or prune would do."""
-    from dist_ckpt.run import upkeep
+    from dist_ckpt.tools import pinning
 
     which = options.parse_step(step)
-    store = options.open_location(location, storage_options, timeout)
+    opened = options.open_location(location, storage_options, timeout)
     if remove:
-        run, chosen = upkeep.unpin(store, which)
+        run, chosen = pinning.unpin(opened, which)
     else:
-        run, pinned = upkeep.pin(store, which)
+        run, pinned = pinning.pin(opened, which)
         chosen = [pinned]
     verb = "unpinned" if remove else "pinned"
     if as_json:
-        say_json({verb: [{"step": found.step, "location": run.url_of(found.folder)} for found in chosen]})
+        say_json({verb: [{"step": found.step, "location": run.store.url_of(found.folder)} for found in chosen]})
     else:
-        say(*[f"{verb} step {found.step} ({run.url_of(found.folder)})" for found in chosen] or ["It is not pinned."])
+        say(
+            *[f"{verb} step {found.step} ({run.store.url_of(found.folder)})" for found in chosen]
+            or ["It is not pinned."]
+        )

@@ -23,14 +23,13 @@ def prune(
 
     No checkpoint is deleted without --keep-last. The latest, the best and pinned ones always stay.
     """
-    from dist_ckpt.run import upkeep
-    from dist_ckpt.run.run import Run
+    from dist_ckpt.run import prune as pruning
 
     keep = options.parse_keep(keep_last, keep_every)
-    store = options.open_location(location, storage_options, timeout)
+    run = options.open_location(location, storage_options, timeout)
     deleted, total = [], 0
     with options.unwinding_on_sigterm():
-        for entry, size in upkeep.prune(Run(store), keep, progress_bar, dry_run=dry_run):
+        for entry, size in pruning.prune(run, keep, progress_bar, dry_run=dry_run):
             total += size
             deleted.append(
                 {"step": entry.id.step, "location": entry.folder.url, "bytes": size, "incomplete": not entry.committed}

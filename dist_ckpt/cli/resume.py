@@ -9,12 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from dist_ckpt.launcher.torchrun import Launcher
+from dist_ckpt.cli.output import complain, say, say_json, size_text, table
+from dist_ckpt.errors import EXIT_PREEMPTED, UsageError
 from dist_ckpt.launcher.nodes import Nodes
 from dist_ckpt.launcher.plan import Fit, Start, check_fit, find_start
 from dist_ckpt.launcher.script import Script
-from dist_ckpt.cli.output import complain, say, say_json, size_text, table
-from dist_ckpt.errors import EXIT_PREEMPTED, UsageError
+from dist_ckpt.launcher.torchrun import Launcher
+from dist_ckpt.run.run import Run
 from dist_ckpt.run.secrets import redact_arguments
 from dist_ckpt.storage import open_store
 
@@ -92,8 +93,8 @@ def resume(
     }
     with Launcher() as launcher:
         program = Script.typed(script) if script else None
-        second = None if backup is None else open_store(backup)
-        start = find_start(open_store(run), second, step, again=again, allow_empty=allow_empty)
+        second = None if backup is None else Run(open_store(backup))
+        start = find_start(Run(open_store(run)), second, step, again=again, allow_empty=allow_empty)
         saved = start.checkpoint
         nodes = Nodes.checked(nnodes, nproc_per_node, world_size, saved.summary.world_size if saved else None)
         fit = check_fit(saved, nodes.world_sizes) if saved else Fit()

@@ -33,12 +33,10 @@ def verify(
     which = options.parse_step(step)
     if every and which != "latest":
         raise UsageError("Give --all or --step, not both.")
-    store = options.open_location(location, storage_options, timeout)
+    run = options.open_location(location, storage_options, timeout)
     verdicts = []
     for verdict in (
-        audit_all(store, progress_bar, finite=finite)
-        if every
-        else [audit_one(store, which, progress_bar, finite=finite)]
+        audit_all(run, progress_bar, finite=finite) if every else [audit_one(run, which, progress_bar, finite=finite)]
     ):
         verdicts.append(verdict)
         if not as_json:

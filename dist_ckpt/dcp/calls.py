@@ -1,6 +1,6 @@
 """Calling `dcp.save` and `dcp.load` for one rank's part.
 
-Ranks agree through `Ranks` instead of DCP's collectives, which pickle every rank's plan and every exception, and
+Ranks agree through a `Group` instead of DCP's collectives, which pickle every rank's plan and every exception, and
 time out on a rank that is merely slow.
 """
 
@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 T = TypeVar("T")
 
+_ALONE = "torch.distributed is disabled, unavailable or uninitialized, assuming the intent"
 
-def call_alone(function: Callable[..., object], **arguments: object) -> None:
-    warnings.filterwarnings(
-        "ignore", "torch.distributed is disabled, unavailable or uninitialized, assuming the intent"
-    )
+
+def call_alone(function: Callable[..., object], state: dict[Any, Any], **arguments: object) -> None:
+    # Each change of the filters makes Python repeat its once-only warnings.
+    if not any(getattr(message, "pattern", None) == _ALONE for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", _ALONE)
     try:
-        function({}, no_dist=True, **arguments)
+        function(state, no_dist=True, **arguments)
     except CheckpointException as wrapped:  # a BaseException, which `except Exception` would miss
         cause = wrapped.failures[0][0]
     else:

@@ -1,24 +1,28 @@
-"""DCP's planner and storage reader for one rank's requests."""
+"""Filling one rank's tensors through `dcp.load`, from chunks of any layout."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from dist_ckpt.state.copying import boxes_in
 from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.errors import CheckpointError
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.sources.ranges import Consumer, Wanted, read_ranges
-from dist_ckpt.format.receipt import ShardFile
+from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
+from dist_ckpt.state.copying import boxes_in
 from dist_ckpt.state.sharding import Held, Part
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
 
@@ -35,70 +39,42 @@ class Read(NamedTuple):
     action: Action = Action.LOAD
 
 
-def read_tensors(
-    checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int] = (), *, once: bool = False
-) -> int:
-    """Returns the bytes fetched. The receipts and file headers of the `audited` ranks are checked as well."""
-    reader = _RangeReader(checkpoint, reads, audited, once)
-    call_alone(dcp.load, storage_reader=reader, planner=ReadPlanner(reads))
+def read_tensors(source: Readable, reads: Sequence[Read], audited: Sequence[int] = (), *, once: bool = False) -> int:
+    """Returns the bytes fetched. See `Readable.read` for the options."""
+    reader = _ChunkReader(source, audited, once)
+    call_alone(dcp.load, {"reads": reads}, storage_reader=reader, planner=ReadPlanner())
     return reader.bytes_read
 
 
-def wanted_range(
-    checkpoint: Checkpoint, stored: StoredTensor, item: ReadItem, target: torch.Tensor, action: Action
-) -> Wanted:
-    """The bytes of one stored chunk that `item` needs, and how they get to `target`."""
-    chunk = item.storage_index.index or 0
-    whole, box = stored.grid.box(chunk), Box(tuple(item.storage_offsets), tuple(item.lengths))
-    dtype = torch_dtype(stored.dtype)
-    start, stop = (0, box.elements) if box.sizes == whole.sizes else box.flat_range(whole.sizes)
-
-    def consume(position: int, data: memoryview) -> None:
-        for present, values in boxes_in(data, dtype, whole.sizes, position):
-            if common := present.overlap(box):
-                into, values = part_of(target, common.within(box)), part_of(values, common.within(present))
-                if action is Action.LOAD:
-                    with torch.inference_mode(into.is_inference()):
-                        copy_into(into, values)
-                elif not same_bits(into, values.to(into.dtype)):
-                    raise CheckpointError(f"{stored.key} does not hold the stored bits after the restore.")
-
-    sink: memoryview | Consumer | None = None if action is Action.VERIFY else consume
-    if action is Action.LOAD and stop - start == box.elements and target.dtype == dtype and is_flat(target):
-        sink = memory_of(target)
-    width = dtype.itemsize
-    return Wanted(checkpoint.pieces(stored, chunk, whole.elements * width), start * width, stop * width, sink)
+def chunk_metadata(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
 
 
 class ReadPlanner(dcp.LoadPlanner):
-    """Each rank plans alone, from the manifest."""
+    """Each rank plans alone, from the manifest. An item's `dest_index.index` is the number of its `Read`."""
 
-    def __init__(self, reads: Sequence[Read]) -> None:
-        self._reads = reads
+    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
+        self._reads: Sequence[Read] = state_dict["reads"]
 
     def create_local_plan(self) -> dcp.LoadPlan:
         overlaps = functools.cache(_overlaps)  # most tensors share a layout
-        return dcp.LoadPlan(
-            [
-                ReadItem(
-                    LoadItemType.TENSOR,
-                    MetadataIndex(stored.key, None, number),
-                    local_offsets,
-                    MetadataIndex(stored.key, None, chunk),
-                    chunk_offsets,
-                    lengths,
-                )
-                for number, (stored, held, _) in enumerate(self._reads)
-                for chunk, chunk_offsets, local_offsets, lengths in overlaps(stored.grid, held.parts)
-            ]
-        )
+        items = [
+            ReadItem(
+                LoadItemType.TENSOR,
+                MetadataIndex(stored.key, None, number),
+                local_offsets,
+                MetadataIndex(stored.key, None, chunk),
+                chunk_offsets,
+                lengths,
+            )
+            for number, (stored, held, _) in enumerate(self._reads)
+            for chunk, chunk_offsets, local_offsets, lengths in overlaps(stored.grid, held.parts)
+        ]
+        return dcp.LoadPlan(items, planner_data=self._reads)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         local = self._reads[read_item.dest_index.index or 0].held.local
         return part_of(local, Box(read_item.dest_offsets, read_item.lengths))
-
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        pass
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         return global_plan
@@ -114,36 +90,30 @@ class ReadPlanner(dcp.LoadPlanner):
 
 
 def _overlaps(grid: Grid, parts: tuple[Part, ...]) -> list[tuple[int, torch.Size, torch.Size, torch.Size]]:
+    """DCP's resharding. It is shown only the chunks nearby, so that its cost does not grow with the saving job."""
+    numbers = sorted({number for part in parts for number in grid.chunks_in(part.box)})
+    chunks = [chunk_metadata(grid.box(number)) for number in numbers]
+    saved = TensorStorageMetadata(TensorProperties(), torch.Size(grid.shape), chunks)
     found = []
-    for part in parts:
-        for chunk in grid.chunks_in(part.box):
-            if common := part.box.overlap(grid.box(chunk)):
-                shapes = common.within(grid.box(chunk)).offsets, part.locate(common).offsets, common.sizes
-                found.append((chunk, torch.Size(shapes[0]), torch.Size(shapes[1]), torch.Size(shapes[2])))
+    for item in create_read_items_for_chunk_list("", saved, [chunk_metadata(part.box) for part in parts]):
+        corner = parts[item.dest_index.index or 0].local.offsets
+        local_offsets = torch.Size([start + offset for start, offset in zip(corner, item.dest_offsets, strict=True)])
+        found.append((numbers[item.storage_index.index or 0], item.storage_offsets, local_offsets, item.lengths))
     return found
 
 
-class _RangeReader(dcp.StorageReader):
-    def __init__(self, checkpoint: Checkpoint, reads: Sequence[Read], audited: Sequence[int], once: bool) -> None:
-        self._checkpoint, self._reads, self._audited, self._once = checkpoint, reads, audited, once
+class _ChunkReader(dcp.StorageReader):
+    def __init__(self, source: Readable, audited: Sequence[int], once: bool) -> None:
+        self._source, self._audited, self._once = source, audited, once
         self.bytes_read = 0
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return dcp.Metadata({})  # the planner has the layouts; listing every rank's chunks would not scale
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
-        checkpoint = self._checkpoint
-        reads = [self._reads[item.dest_index.index or 0] for item in plan.items]
-        owners = (
-            read.stored.owners[item.storage_index.index or 0] for read, item in zip(reads, plan.items, strict=True)
-        )
-        checkpoint.fetch_receipts([*owners, *self._audited])
-        wanted = (
-            wanted_range(checkpoint, read.stored, item, planner.resolve_tensor(item), read.action)
-            for read, item in zip(reads, plan.items, strict=True)
-        )
-        headers: Iterable[ShardFile] = (file for rank in self._audited for file in checkpoint.receipt(rank).files)
-        self.bytes_read = read_ranges(checkpoint, wanted, headers, once=self._once)
+        reads = plan.planner_data
+        wanted = [_chunk_read(reads[item.dest_index.index], item, planner.resolve_tensor(item)) for item in plan.items]
+        self.bytes_read = self._source.read(wanted, self._audited, once=self._once)
         return finished(None)
 
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -161,3 +131,25 @@ class _RangeReader(dcp.StorageReader):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
         return False
+
+
+def _chunk_read(read: Read, item: ReadItem, target: torch.Tensor) -> ChunkRead:
+    """The bytes of one stored chunk that `item` needs, and how they get to `target`."""
+    (stored, _, action), chunk = read, item.storage_index.index or 0
+    shape, box = stored.grid.box(chunk).sizes, Box(tuple(item.storage_offsets), tuple(item.lengths))
+    wanted, dtype = ChunkRead.covering(stored, chunk, shape, box), torch_dtype(stored.dtype)
+
+    def consume(position: int, data: memoryview) -> None:
+        for present, values in boxes_in(data, dtype, shape, position):
+            if common := present.overlap(box):
+                into, values = part_of(target, common.within(box)), part_of(values, common.within(present))
+                if action is Action.LOAD:
+                    with torch.inference_mode(into.is_inference()):
+                        copy_into(into, values)
+                elif not same_bits(into, values.to(into.dtype)):
+                    raise CheckpointError(f"{stored.key} does not hold the stored bits after the restore.")
+
+    if action is Action.VERIFY:
+        return wanted
+    is_direct = target.dtype == dtype and is_flat(target) and wanted.stop - wanted.start == target.nbytes
+    return wanted._replace(sink=memory_of(target) if action is Action.LOAD and is_direct else consume)

@@ -1,43 +1,43 @@
-"""DCP's planner and storage writer for one rank's share of a save."""
+"""Writing one rank's shard through `dcp.save`. The planner says what there is, and the writer how it is stored."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dist_ckpt.dcp.calls import call_alone, finished
-from dist_ckpt.engine.share import Share
-from dist_ckpt.format.receipt import ShardFile
-from dist_ckpt.format.shards import write_shard
-from dist_ckpt.state.tensors import memory_of
+from dist_ckpt.format.layout import Box
+from dist_ckpt.format.receipt import Receipt, ShardFile
+from dist_ckpt.format.shards import Chunk, FilePlan, plan_files, write_shard
+from dist_ckpt.run.commit import ShardReport, write_receipt
+from dist_ckpt.state.copying import bytes_of
+from dist_ckpt.state.tensors import DTYPE_NAMES, is_flat, torch_dtype
 from dist_ckpt.storage import Store
-from dist_ckpt.threads import map_parallel
+
+_WRITERS_THAT_COPY = 3  # each holds one file's data, which bounds the extra memory
 
 
-def write_share(folder: Store, share: Share, span_bytes: Callable[[int], memoryview], workers: int) -> list[ShardFile]:
-    """`span_bytes(n)` gives the data of the share's n-th span."""
-    writer = _ShareWriter(folder, share, workers)
-    call_alone(dcp.save, storage_writer=writer, planner=_SharePlanner(share, span_bytes))
-    return writer.files
+class ChunkPlanner(dcp.SavePlanner):
+    """One write item for each chunk. Replicas were spread over the ranks beforehand, so the local plan is final."""
 
-
-class _SharePlanner(dcp.SavePlanner):
-    """Replicas were spread over the ranks before staging, so the local plan is final."""
-
-    def __init__(self, share: Share, span_bytes: Callable[[int], memoryview]) -> None:
-        self._share, self._span_bytes = share, span_bytes
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self.chunks = chunks
+        self._plan = dcp.SavePlan([_write_item(chunk) for chunk in chunks])
+        self._tensors: dict[tuple[str, int | None], torch.Tensor] = {}
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        pass
+        self._tensors = state_dict["chunks"]
 
     def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._share.write_items)
+        return self._plan
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
         return all_plans, dcp.Metadata({})
@@ -46,27 +46,61 @@ class _SharePlanner(dcp.SavePlanner):
         return new_plan
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return torch.frombuffer(self._span_bytes(write_item.index.index or 0), dtype=torch.uint8)
+        return self._tensors.pop((write_item.index.fqn, write_item.index.index))  # a reused planner keeps no tensor
 
 
-class _ShareWriter(dcp.StorageWriter):
-    def __init__(self, folder: Store, share: Share, workers: int) -> None:
-        self._folder, self._share, self._workers = folder, share, workers
-        self.files: list[ShardFile] = []
+class _Packing(NamedTuple):
+    items: list[WriteItem]
+    chunks: list[Chunk]
+    files: list[FilePlan]
+
+
+class ShardWriter(dcp.StorageWriter):
+    """Keeps its plan and its packing for as long as the chunks stay the same."""
+
+    def __init__(self) -> None:
+        self._planner = ChunkPlanner([])
+        self._packing = _Packing([], [], [])
+
+    def write(
+        self, folder: Store, receipt: Receipt, chunks: Sequence[Chunk], tensors: Sequence[torch.Tensor]
+    ) -> ShardReport:
+        """Write the chunks, whose data is in `tensors`, and then `receipt` with the list of their files."""
+        if chunks is not self._planner.chunks:
+            self._planner = ChunkPlanner(chunks)
+        self._folder, self._receipt = folder, receipt
+        state = {"chunks": {(chunk.key, chunk.number): tensor for chunk, tensor in zip(chunks, tensors, strict=True)}}
+        call_alone(dcp.save, state, storage_writer=self, planner=self._planner)
+        return self._report
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        if plan.items is not self._packing.items:
+            chunks = [_chunk_of(item) for item in plan.items]
+            self._packing = _Packing(plan.items, chunks, plan_files(self._receipt.rank, chunks))
+        return dataclasses.replace(plan, storage_data=self._packing)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        files, items = self._share.files, iter(plan.items)
-        items_of: list[Sequence[WriteItem]] = [list(itertools.islice(items, len(file.spans))) for file in files]
+        """Each result lists the files that its chunk went into."""
+        folder, (_, chunks, files) = self._folder, plan.storage_data
+        tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
 
-        def write(number: int) -> ShardFile:
-            views = [memory_of(planner.resolve_data(item)) for item in items_of[number]]  # type: ignore[arg-type]
-            return write_shard(self._folder, files[number], self._share.chunks, views)
+        def write(file: FilePlan) -> ShardFile:
+            return write_shard(folder, file, chunks, [bytes_of(tensors[index], *run) for index, *run in file.spans])
 
-        self.files = map_parallel(write, range(len(files)), self._workers)
-        return finished([])
+        workers = folder.writers if all(map(is_flat, tensors)) else min(folder.writers, _WRITERS_THAT_COPY)
+        sizes = [0] * len(chunks)
+        holders: list[list[ShardFile]] = [[] for _ in chunks]
+        for file, written in zip(files, folder.runtime.map(write, files, workers), strict=True):
+            for span, piece in zip(file.spans, written.pieces, strict=True):
+                sizes[span.index] += piece.size
+                holders[span.index].append(written)
+        results = zip(plan.items, sizes, holders, strict=True)
+        return finished([WriteResult(item.index, size, its_files) for item, size, its_files in results])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        """The receipt and the manifest are written by the caller."""
+        written = {file.name: file for result in results[0] for file in result.storage_data}
+        receipt = msgspec.structs.replace(self._receipt, files=[written[file.name] for file in self._packing.files])
+        self._report = write_receipt(self._folder, receipt, sum(result.size_in_bytes for result in results[0]))
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -74,12 +108,25 @@ class _ShareWriter(dcp.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         return plans
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
         return False
+
+
+def box_of(data: TensorWriteData) -> Box:
+    return Box(tuple(data.chunk.offsets), tuple(data.chunk.sizes))
+
+
+def _write_item(chunk: Chunk) -> WriteItem:
+    box, properties = ChunkStorageMetadata(*map(torch.Size, chunk.box)), TensorProperties(torch_dtype(chunk.dtype))
+    data = TensorWriteData(box, properties, torch.Size(chunk.shape))
+    return WriteItem(MetadataIndex(chunk.key, box.offsets, chunk.number), WriteItemType.SHARD, tensor_data=data)
+
+
+def _chunk_of(item: WriteItem) -> Chunk:
+    data = item.tensor_data
+    assert data is not None and item.index.index is not None
+    return Chunk(item.index.fqn, item.index.index, DTYPE_NAMES[data.properties.dtype], tuple(data.size), box_of(data))

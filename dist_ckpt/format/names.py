@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from dist_ckpt.storage.local import final_name
@@ -18,8 +19,7 @@ _FOLDER = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,19})-([0-9]{1,19})")
 _OWN_FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}(\.json|-[0-9]{3,}\.safetensors)")
 
 
-@dataclass(frozen=True, order=True)
-class CheckpointId:
+class CheckpointId(NamedTuple):
     """Ordered by age: the latest checkpoint is the greatest, whatever its step."""
 
     generation: int
@@ -31,6 +31,7 @@ class CheckpointId:
         return f"step-{self.step:08d}-g{self.generation}-{self.attempt}"
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def parse(folder: str) -> CheckpointId | None:
         match = _FOLDER.fullmatch(folder)
         found = CheckpointId(int(match[2]), int(match[3]), int(match[1])) if match else None

@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     key: str
     number: int
     dtype: str
+    shape: Shape  # of the whole tensor
     box: Box
 
     @property

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 
 from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
 from dist_ckpt.events import Event
-from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.run.catalog import is_checkpoint_folder
-from dist_ckpt.run.generations import highest_generation
 from dist_ckpt.run.handoff import Handoff
-from dist_ckpt.run.search import Search, reachable
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import Places, Search
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.verify import verify
-from dist_ckpt.storage import Store
 
 _LOADER_SIZES = ("length", "global_batch_size", "dp_size")
 _LOADER_COUNTS = ("seed", "shuffle", "drop_last", "epoch", "consumed")
@@ -47,15 +45,15 @@ class Fit:
     refusals: list[str] = field(default_factory=list)
 
 
-def find_start(run: Store, backup: Store | None, step: int | None, *, again: bool, allow_empty: bool) -> Start:
+def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, allow_empty: bool) -> Start:
     """The checkpoint that the job's restore will choose, as far as receipts and file sizes can tell."""
-    if is_checkpoint_folder(run):
+    if run.is_one_checkpoint():
         raise UsageError(f"{run.url} is one checkpoint. Give the run's folder, and choose the checkpoint with --step.")
-    stores = reachable([run, backup] if backup else [run])
-    after = max(map(highest_generation, stores)) if again else 0
+    places = Places(run, backup)
+    after = places.highest_generation() if again else 0
     request = Handoff(run.url, False, step=step, after_generation=after, backup=backup.url if backup else None)
-    pending = request.pending_step(stores)
-    search = Search(run, backup, "latest" if pending is None else pending)
+    pending = request.pending_step(places.view().head)
+    search = Search(places, "latest" if pending is None else pending)
     while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
         search.reject(CorruptCheckpointError(str(damage[0])))
     if checkpoint is None:

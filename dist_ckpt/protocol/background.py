@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 from dist_ckpt.events import log
+from dist_ckpt.runtime import Runtime
 
 
 class BackgroundSave:
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._ended = runtime.latch()
         self._future: Future[str] | None = None
 
     @property
@@ -19,7 +21,7 @@ class BackgroundSave:
         return self._future is not None
 
     @property
-    def is_running(self) -> bool:
+    def is_writing(self) -> bool:
         return self._future is not None and not self._future.done()
 
     @property
@@ -29,6 +31,8 @@ class BackgroundSave:
     def start(self, step: int, finish: Callable[[], str]) -> Future[str]:
         future: Future[str] = Future()
         future.set_running_or_notify_cancel()
+        ended = self._runtime.latch()
+        future.add_done_callback(lambda _: ended.set())
 
         def run() -> None:
             try:
@@ -38,13 +42,13 @@ class BackgroundSave:
                 future.set_exception(error)
 
         # Not a daemon: a script that ends without waiting still gets its checkpoint.
-        threading.Thread(target=run, name="dist_ckpt-save", daemon=False).start()
-        self._future = future
+        self._runtime.spawn(run, "save", daemon=False)
+        self._future, self._ended = future, ended
         return future
 
     def collect(self) -> None:
         """Wait, and raise the save's failure, once."""
         if self._future is not None:
-            wait([self._future])
+            self._ended.wait()
             future, self._future = self._future, None
             future.result()

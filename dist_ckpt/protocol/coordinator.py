@@ -1,154 +1,105 @@
-"""One job's right to write to a run, and its place in the run's history. Lives on rank zero."""
+"""What the leader does to a run on behalf of its job."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dist_ckpt.errors import CheckpointError, FencedError, StorageError, UsageError
 from dist_ckpt.events import Reporter, log
+from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import seal
-from dist_ckpt.format.manifest import BestRule, Contents, Manifest, Metric, Provenance, Summary, store_metrics
+from dist_ckpt.format.manifest import Contents, Manifest, Metric, Provenance, Summary, store_metrics
 from dist_ckpt.format.names import CheckpointId
-from dist_ckpt.run import commit
-from dist_ckpt.run.catalog import Catalog, is_checkpoint_folder
-from dist_ckpt.run.generations import Claim, check_fence, check_owner, claim_generation, highest_generation, read_claim
-from dist_ckpt.run.history import History, Line
+from dist_ckpt.format.tree import Tree
+from dist_ckpt.protocol.metrics import plain_metrics
+from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run import commit, milestones
+from dist_ckpt.run.branch import Branch
+from dist_ckpt.run.commit import Attempt, ShardReport
+from dist_ckpt.run.lease import Lease, check_fence
 from dist_ckpt.run.retention import Keep, apply_retention
-from dist_ckpt.run.search import BACKUP_PROBE_SECONDS, check_same_run, newest_commits
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import BACKUP_PROBE_SECONDS
 from dist_ckpt.storage import Store
 
 _CLEANUP_SECONDS = 3.0
 
 
-class Job:
-    def __init__(
-        self,
-        run: Store,
-        *,
-        keep: Keep,
-        report: Reporter,
-        backup: Store | None = None,
-        best_rule: BestRule | None = None,
-        start_over: bool = False,
-    ) -> None:
-        self.run = run
-        self.best_rule = best_rule
-        self.head: Summary | None = None  # the checkpoint that the live state descends from
-        self._keep, self._report, self._start_over = keep, report, start_over
-        self._catalog = Run(run)
-        self._is_single_checkpoint = is_checkpoint_folder(run)
-        self._backup: Store | None = None
-        self.generation = highest_generation(run)
-        if backup is not None:
-            with contextlib.suppress(StorageError):  # a backup never stops training; restore() reports it
-                backup = backup.with_deadline(BACKUP_PROBE_SECONDS)
-                self.generation = max(self.generation, highest_generation(backup))
-                self._backup = backup
-        self._missed_backup = backup is not None and self._backup is None
-        self._job_id = uuid.uuid4().hex
-        self._claim: Claim | None = None
-        self._unconfirmed: Claim | None = None  # a claim that failed, and may have been written all the same
-        self._is_claim_guarded = True
-        self._attempt = 0
-        self._has_restored = False
-        self._rollback: int | None = None
+class Coordinator:
+    """Every rank has one, so that all can name the same step, but only the leader's is ever called."""
+
+    def __init__(self, settings: Settings, report: Reporter) -> None:
+        self.run = Run(settings.store)
+        self.lease, self.branch = Lease(self.run), Branch(settings.best_rule)
+        self._settings, self._report = settings, report
+        self._backup = Run(settings.backup.with_deadline(BACKUP_PROBE_SECONDS)) if settings.backup else None
+        self._missed_backup = False
+        self._provenance = Provenance()
+        self._attempts = 0
+        self._metrics: dict[str, Metric] = {}  # of the attempt under way
         self._unsettled: set[CheckpointId] = set()  # manifests that may yet appear
 
-    @property
-    def line(self) -> Line:
-        return Line.of(self.head) if self.head else Line()
+    def open(self) -> None:
+        self._provenance = self._settings.provenance()  # the git commit may move on before the first save
+        self.run.is_one_checkpoint()  # refuses places that only look like an empty run
+        self.lease.generation = self.run.highest_generation()
+        try:
+            self.lease.generation = max(self.lease.generation, self._backup.highest_generation() if self._backup else 0)
+        except StorageError:  # a backup never stops training; restore() reports it
+            self._missed_backup = True
 
     def continue_from(self, summary: Summary | None, rollback: int | None = None) -> None:
         """Note a full restore. Going back within a job starts a new generation, which records the branch."""
-        if summary != self.head or self._unsettled:
-            self._claim = None
-        self.head, self._has_restored = summary, True
-        self._rollback = summary.rollback if summary and rollback is None else rollback
+        if summary != self.branch.head or self._unsettled:
+            self.lease.claim = None
+        self.branch.continue_from(summary, rollback)
 
     def claim(self) -> Claim:
-        if self._claim is None:
+        lease, head = self.lease, self.branch.head
+        if lease.claim is None:
             # The checks come first, so that a script that may not save fences nobody.
             latest = self._check_may_save()
-            previous = self.head or latest or read_claim(self.run, self.generation)
-            run_id = previous.run_id if previous else self._job_id
-            claim = Claim(self._job_id, run_id, self.line.lineage)
-            if self._missed_backup and self.head and self.head.generation > highest_generation(self.run):
-                self.generation = self.head.generation  # from a backup that was out of reach when the job began
-            if (
-                self._unconfirmed not in (None, claim)
-                and read_claim(self.run, self.generation + 1) == self._unconfirmed
-            ):
-                self.generation += 1
-            self._unconfirmed = claim
-            self._is_claim_guarded = claim_generation(self.run, self.generation + 1, claim)
-            self._claim, self._unconfirmed, self.generation, self._attempt = claim, None, self.generation + 1, 0
-            if latest and latest.id not in self.line:
+            previous = head or latest or read_claim(self.run.store, lease.generation)
+            if self._missed_backup and head and head.generation > self.run.highest_generation():
+                lease.generation = head.generation  # from a backup that was out of reach when the job began
+            lease.take(Claim(lease.job_id, previous.run_id if previous else lease.job_id, self.branch.line.lineage))
+            self._attempts = 0
+            if latest and latest.id not in self.branch.line:
                 log.warning(
                     "This job goes on from %s, so its saves will supersede %s.",
-                    f"step {self.head.step}" if self.head else "the beginning",
-                    self.run.url_of(latest.id.folder),
+                    f"step {head.step}" if head else "the beginning",
+                    self.run.store.url_of(latest.id.folder),
                 )
-        return self._claim
+        assert lease.claim is not None
+        return lease.claim
 
-    def begin(self, step: int) -> tuple[CheckpointId, str]:
-        """The next attempt's id, and the job's."""
+    def improves(self, metrics: object) -> bool | None:
+        return self.branch.improves(plain_metrics(metrics))
+
+    def begin(self, step: int, metrics: object = None) -> Attempt:
+        self._metrics = plain_metrics(metrics)
         job_id = self.claim().job_id
-        self._attempt += 1
-        return CheckpointId(self.generation, self._attempt, step), job_id
-
-    def improves(self, metrics: dict[str, Metric]) -> bool | None:
-        """Whether these metrics beat the best so far; None if they cannot be compared."""
-        rule = self.best_rule
-        loss = rule.loss(metrics.get(rule.metric)) if rule else None
-        if rule is None or loss is None:
-            return None
-        best = rule.loss(self._best_value())
-        return best is None or loss < best
+        self._attempts += 1
+        return Attempt(CheckpointId(self.lease.generation, self._attempts, step), job_id)
 
     def commit(
-        self,
-        found: CheckpointId,
-        contents: Contents,
-        reports: Sequence[commit.ShardReport],
-        planned: Sequence[int],
-        *,
-        metrics: dict[str, Metric],
-        config: dict[str, Any] | None,
-        provenance: Provenance,
+        self, attempt: Attempt, contents: Contents, reports: Sequence[ShardReport], planned_bytes: Sequence[int]
     ) -> Summary:
-        claim, folder = self.claim(), self.run.child(found.folder)
-        commit.check_reports(folder, found, reports, planned)
-        rule = self.best_rule
-        best: Any = metrics[rule.metric] if rule and self.improves(metrics) else self._best_value()
-        summary = Summary(
-            step=found.step,
-            generation=found.generation,
-            attempt=found.attempt,
-            world_size=len(reports),
-            run_id=claim.run_id,
-            job_id=claim.job_id,
-            created=time.time(),
-            bytes=sum(sum(report.files.values()) for report in reports),
-            lineage=claim.lineage,
-            rollback=self._rollback,
-            stored_metrics=store_metrics(metrics),
-            best_rule=rule,
-            best_value=None if best is None else float(best),
-        )
-        manifest = seal(Manifest(summary, contents, [report.checksum for report in reports], config, provenance))
-        self._check_fence()
-        self._unsettled.add(found)
+        folder = self.run.store.child(attempt.id.folder)
+        commit.check_reports(folder, attempt.id, reports, planned_bytes)
+        summary, receipts = self._summary(attempt.id, reports), [report.checksum for report in reports]
+        manifest = seal(Manifest(summary, contents, receipts, self._settings.config, self._provenance))
+        self.lease.check()
+        self._unsettled.add(attempt.id)
         commit.publish(folder, manifest)
         self._unsettled.clear()  # whatever became of earlier attempts, this one supersedes them
-        self._catalog.remember(summary)
-        self.head = summary
+        self.run.remember(summary)
+        self.branch.head = summary
         try:
             # A successor may have chosen its starting point before this commit, so it must not be acknowledged.
-            self._check_fence()
+            self.lease.check()
         except FencedError:
             with contextlib.suppress(StorageError):
                 commit.withdraw_if_swept(folder, reports)
@@ -158,7 +109,7 @@ class Job:
     def tidy(self) -> None:
         """Apply retention after a commit. Whatever goes wrong, the commit stands."""
         try:
-            failures = apply_retention(self._catalog, self._keep, self._report, self.generation, self._unsettled)
+            failures = self._retain(self.run, self._settings.keep)
         except FencedError:
             return
         except CheckpointError as error:
@@ -172,54 +123,70 @@ class Job:
         Raises `FencedError` if the true cause was a successor that swept this job's files.
         """
         with contextlib.suppress(StorageError):
-            catalog = self._catalog.with_deadline(_CLEANUP_SECONDS)
-            if not self._is_claim_guarded:
-                check_owner(catalog.run, self.generation, self._job_id)
-            apply_retention(catalog, Keep(), self._report, self.generation, self._unsettled)
+            run = self.run.with_deadline(_CLEANUP_SECONDS)
+            self.lease.check_owner(run)
+            self._retain(run, Keep())
             # The last commit's retention may have been cut short. On a disk with room for just one more checkpoint,
             # no save would ever succeed and finish it.
-            if self.head and not self._unsettled and self.head == History([catalog]).latest_summary():
-                apply_retention(catalog, self._keep, self._report, self.generation)
+            if self.branch.head and not self._unsettled and self.branch.head == run.view().head:
+                self._retain(run, self._settings.keep)
 
-    def _check_fence(self) -> None:
-        check_fence(self.run, self.generation)
-        if not self._is_claim_guarded:
-            check_owner(self.run, self.generation, self._job_id)
+    def find_milestone(self, name: str, step: int) -> tuple[Store, milestones.Record] | None:
+        found = milestones.find_milestone(self.run.store, name, step, self.branch.line)
+        if found is None and self._backup is not None:
+            try:
+                found = milestones.find_milestone(self._backup.store, name, step, self.branch.line)
+            except StorageError as error:
+                log.warning("The backup could not be searched for the milestone %r. %s", name, error)
+        return found
 
-    def _best_value(self) -> float | None:
-        return self.head.best_value if self.head and _same_metric(self.head.best_rule, self.best_rule) else None
+    def commit_milestone(
+        self, name: str, step: int, results: list[Tree], files: Mapping[str, bytes], notes: dict[str, Any] | None
+    ) -> tuple[Store, milestones.Record]:
+        check_fence(self.run, self.lease.generation)
+        after = self.branch.head.id.folder if self.branch.head else None
+        record = milestones.Record(name, step, after, self.run.runtime.time(), results, {}, notes, self._provenance)
+        return milestones.commit_milestone(self.run.store, record, files), record
+
+    def _retain(self, run: Run, keep: Keep) -> list[StorageError]:
+        return apply_retention(run, keep, self._report, self.lease.generation, self._unsettled)
+
+    def _summary(self, found: CheckpointId, reports: Sequence[ShardReport]) -> Summary:
+        claim, branch = self.claim(), self.branch
+        return Summary(
+            step=found.step,
+            generation=found.generation,
+            attempt=found.attempt,
+            world_size=len(reports),
+            run_id=claim.run_id,
+            job_id=claim.job_id,
+            created=self.run.runtime.time(),
+            bytes=sum(sum(report.files.values()) for report in reports),
+            lineage=claim.lineage,
+            rollback=branch.rollback,
+            stored_metrics=store_metrics(self._metrics),
+            best_rule=branch.best_rule,
+            best_value=branch.best_value_with(self._metrics),
+        )
 
     def _check_may_save(self) -> Summary | None:
-        if self._is_single_checkpoint:
+        view = self.run.view()
+        if view.is_one_checkpoint:
             raise UsageError(
                 f"{self.run.url} is one checkpoint, not a run, and is never written to. "
                 "Give a new location, and load this one with restore(source=...)."
             )
-        commits = newest_commits(self._catalog)
-        if self._backup is not None:
+        if self._backup is not None and not self._missed_backup:
             with contextlib.suppress(StorageError):
-                check_same_run(self.run, self._backup)
-                commits += newest_commits(Run(self._backup))
-        latest = max((entry.summary for entry in commits if entry.summary), key=lambda one: one.id, default=None)
-        if self._start_over and self.head is None:
-            return latest
-        if commits and not self._has_restored:
-            check_fence(self.run, self.generation)  # they may be a rival's, from after this job began
+                view = view.with_backup(self._backup.view())
+        if self._settings.start_over and self.branch.head is None:
+            return view.head
+        if view.commits and not self.branch.has_restored:
+            check_fence(self.run, self.lease.generation)  # they may be a rival's, from after this job began
             raise UsageError(
                 f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
                 "before saving, choose another location, or pass start_over=True to begin a new history here."
             )
-        if latest and latest.best_rule:
-            rule = latest.best_rule
-            if self.best_rule and not _same_metric(self.best_rule, rule):
-                raise UsageError(
-                    f"{self.run.url} ranks its checkpoints by {rule.metric!r} ({rule.mode}), not by "
-                    f"{self.best_rule.metric!r} ({self.best_rule.mode}). Keep the rule, or start a new run from this "
-                    "one with restore(source=...)."
-                )
-            self.best_rule = self.best_rule or rule  # leaving best= out must not delete the best
-        return latest
-
-
-def _same_metric(first: BestRule | None, second: BestRule | None) -> bool:
-    return bool(first and second and (first.metric, first.mode) == (second.metric, second.mode))
+        if view.head and view.head.best_rule:
+            self.branch.inherit_rule(view.head.best_rule, self.run.url)
+        return view.head

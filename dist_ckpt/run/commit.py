@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from dist_ckpt.errors import CheckpointError, StepMismatchError, StorageError, s
 from dist_ckpt.format.document import checksum, seal
 from dist_ckpt.format.names import MANIFEST, CheckpointId, receipt_name
 from dist_ckpt.format.receipt import Receipt
+from dist_ckpt.format.tree import Tree
 from dist_ckpt.storage import Store
 
 _VISIBILITY_PAUSES = (0.05, 0.25, 1.0, 2.0)  # network filesystems cache listings
@@ -22,9 +22,21 @@ class ShardReport(NamedTuple):
     checksum: str
     files: dict[str, int]  # with the receipt
     data_bytes: int
+    values: dict[str, Tree]  # those that this rank contributes to the manifest
 
 
-def write_receipt(folder: Store, receipt: Receipt) -> ShardReport:
+class Attempt(NamedTuple):
+    """One try at saving a step."""
+
+    id: CheckpointId
+    job_id: str
+
+    def receipt(self, rank: int) -> Receipt:
+        """The receipt of a rank that has written nothing yet."""
+        return Receipt(rank, self.id.step, self.id.generation, self.id.attempt, self.job_id, [])
+
+
+def write_receipt(folder: Store, receipt: Receipt, data_bytes: int) -> ShardReport:
     if receipt.files:
         folder.sync()  # the receipt vouches for the files, so they are durable first
     data = seal(receipt)
@@ -33,7 +45,8 @@ def write_receipt(folder: Store, receipt: Receipt) -> ShardReport:
         CheckpointId(receipt.generation, receipt.attempt, receipt.step),
         checksum(data),
         {receipt_name(receipt.rank): len(data), **{file.name: file.size for file in receipt.files}},
-        sum(file.size - file.header_size for file in receipt.files),
+        data_bytes,
+        {},
     )
 
 
@@ -45,7 +58,7 @@ def check_reports(folder: Store, found: CheckpointId, reports: Sequence[ShardRep
         if report.data_bytes != size:
             raise CheckpointError(f"Rank {rank} wrote {report.data_bytes} bytes of the {size} planned for it.")
     for pause in (0, *_VISIBILITY_PAUSES):
-        time.sleep(pause)
+        folder.runtime.sleep(pause)
         visible = folder.sizes()
         hidden = [rank for rank, report in enumerate(reports) if not all_present(report.files, visible)]
         if not hidden:

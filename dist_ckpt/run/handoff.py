@@ -12,10 +12,7 @@ import msgspec
 from dist_ckpt.errors import UsageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import Summary
-from dist_ckpt.run.run import Run
-from dist_ckpt.run.history import History
-from dist_ckpt.run.search import reachable
-from dist_ckpt.storage import Store
+from dist_ckpt.run.search import Places
 
 VARIABLE = "DIST_CKPT_RESUME"
 
@@ -44,20 +41,18 @@ class Handoff(msgspec.Struct, frozen=True):
         backup = {"DIST_CKPT_BACKUP": self.backup} if self.backup else {}
         return {VARIABLE: json.dumps(msgspec.to_builtins(self)), "DIST_CKPT_RUN": self.run, **backup}
 
-    def steer(self, stores: list[Store]) -> int | None:
-        """For a job's run and backup: the step to roll back to, if any. Refuses a job that would miss the plan."""
-        answering = reachable(stores)
-        history = History([Run(store) for store in answering])
-        lost_checkpoint = self.has_checkpoint and answering == stores and not history.newest_commits()
-        if not any(_is_at(store, self.run) for store in stores):
-            problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {stores[0].url}."
-            latest = history.latest_summary()
-            is_copy = latest is not None and latest.run_id == self.run_id
+    def steer(self, places: Places, urls: list[str]) -> int | None:
+        """The step to roll back to, if any. `urls` are the job's run and backup. Refuses a job that would miss it."""
+        view = places.view()
+        lost_checkpoint = self.has_checkpoint and not places.outage and not view.commits
+        if not any(_is_at(url, self.run) for url in urls):
+            problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {urls[0]}."
+            is_copy = view.head is not None and view.head.run_id == self.run_id
             if self.step is not None or lost_checkpoint or is_copy:
                 raise UsageError(f"{problem} Give both the same location; the script can read it from DIST_CKPT_RUN.")
             log.warning("%s", problem)  # a script may keep a second run
             return None
-        if self.backup and not any(_is_at(store, self.backup) for store in stores):
+        if self.backup and not any(_is_at(url, self.backup) for url in urls):
             raise UsageError(
                 f"`dist-ckpt resume` was given the backup {self.backup}, which the script does not use. "
                 "Pass it as backup_to=; the script can read it from DIST_CKPT_BACKUP."
@@ -67,13 +62,10 @@ class Handoff(msgspec.Struct, frozen=True):
                 f"`dist-ckpt resume` saw a checkpoint in {self.run}, and the job sees none. "
                 "Check that both use the same server and credentials."
             )
-        return self.pending_step(answering)
+        return self.pending_step(view.head)
 
-    def pending_step(self, stores: list[Store]) -> int | None:
+    def pending_step(self, latest: Summary | None) -> int | None:
         """The step to roll back to, unless the run's history has obeyed this request already."""
-        if self.step is None:
-            return None
-        latest = History([Run(store) for store in stores]).latest_summary()
         obeyed = latest and latest.rollback == self.step and latest.generation > self.after_generation
         return None if obeyed else self.step
 
@@ -86,5 +78,5 @@ class Handoff(msgspec.Struct, frozen=True):
                 Path(self.preempted_file).write_text(str(step))
 
 
-def _is_at(store: Store, url: str) -> bool:
-    return store.url == url or (store.url.startswith("/") and Path(store.url).resolve() == Path(url).resolve())
+def _is_at(used: str, planned: str) -> bool:
+    return used == planned or (used.startswith("/") and Path(used).resolve() == Path(planned).resolve())

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import secrets
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -16,7 +14,7 @@ from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, seal, unseal
 from dist_ckpt.format.manifest import Count, Provenance
 from dist_ckpt.format.names import MILESTONES, CheckpointId
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.run.history import Line
+from dist_ckpt.run.view import Line
 from dist_ckpt.storage import Store
 
 RECORD = "milestone.json"
@@ -39,41 +37,29 @@ def check_name(what: str, name: object) -> None:
         raise UsageError(f"{what} must be a plain file name of at most 100 characters, with no folder, not {name!r}.")
 
 
-def find_milestone(stores: Sequence[Store], name: str, step: int, line: Line) -> tuple[Store, Record] | None:
+def find_milestone(run: Store, name: str, step: int, line: Line) -> tuple[Store, Record] | None:
     """A sound milestone, unless the checkpoint that it followed has since been abandoned."""
     pattern = re.compile(re.escape(f"{name}-step-{step:08d}-") + "[0-9a-f]{8}")
-    for store in stores:
-        for folder_name in sorted(filter(pattern.fullmatch, store.names(MILESTONES))):
-            folder = store.child(f"{MILESTONES}/{folder_name}")
-            record, _ = _read(folder)
-            after = CheckpointId.parse(record.after) if record and record.after else None
-            if record and (after is None or after in line):
-                return folder, record
+    for folder_name in sorted(filter(pattern.fullmatch, run.names(MILESTONES))):
+        folder = run.child(f"{MILESTONES}/{folder_name}")
+        record, _ = _read(folder)
+        after = CheckpointId.parse(record.after) if record and record.after else None
+        if record and (after is None or after in line):
+            return folder, record
     return None
 
 
-def commit_milestone(
-    run: Store,
-    name: str,
-    step: int,
-    after: CheckpointId | None,
-    results: Tree,
-    files: Mapping[str, bytes],
-    user_provenance: dict[str, Any] | None,
-    provenance: Provenance,
-) -> tuple[Store, Record]:
-    listed = {file: (len(data), checksum(data)) for file, data in files.items()}
-    record = Record(
-        name, step, after.folder if after else None, time.time(), results, listed, user_provenance, provenance
-    )
-    folder = run.child(f"{MILESTONES}/{name}-step-{step:08d}-{secrets.token_hex(4)}")
+def commit_milestone(run: Store, record: Record, files: Mapping[str, bytes]) -> Store:
+    """Lists `files` in the record, and returns the milestone's folder."""
+    record.files = {file: (len(data), checksum(data)) for file, data in files.items()}
+    folder = run.child(f"{MILESTONES}/{record.name}-step-{record.step:08d}-{run.runtime.token(4)}")
     _write(folder, {**files, RECORD: seal(record)})
-    return folder, record
+    return folder
 
 
 def copy_milestones(source: Store, target: Store, done: set[str]) -> None:
     """Copy those that the target lacks. `done` remembers the names that need no second look."""
-    for name in set(source.names(MILESTONES)) - done:
+    for name in sorted(set(source.names(MILESTONES)) - done):
         path = f"{MILESTONES}/{name}"
         if RECORD not in target.names(path):
             record, files = _read(source.child(path))

@@ -6,18 +6,16 @@ Each party writes its own mark and then looks for the other's, so at least one o
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-import secrets
-import threading
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dist_ckpt.errors import CheckpointNotFoundError, StorageError
 from dist_ckpt.format.names import MANIFEST, PINS, CheckpointId
-from dist_ckpt.storage import Store, threads
+from dist_ckpt.storage import Store
 
-_LEASE_SECONDS = 900
+_MARK_SECONDS = 900
 _MARK = re.compile(r"(.+)\.(hold|deleting)-([0-9]{1,12})-(\w+)")
 
 
@@ -25,12 +23,8 @@ class Mark(NamedTuple):
     name: str
     id: CheckpointId
     kind: str
-    expires: int
+    expired: bool
     owner: str
-
-    @property
-    def expired(self) -> bool:
-        return self.expires < time.time()
 
 
 class Marks:
@@ -39,15 +33,15 @@ class Marks:
     def __init__(self, run: Store) -> None:
         names = run.names(PINS)
         self.pinned = {found for found in map(CheckpointId.parse, names) if found}
-        self.leases = [
-            Mark(match[0], found, match[2], int(match[3]), match[4])
+        self.timed = [
+            Mark(match[0], found, match[2], int(match[3]) < run.runtime.time(), match[4])
             for match in map(_MARK.fullmatch, names)
             if match and (found := CheckpointId.parse(match[1]))
         ]
 
     def marked(self, kind: str, owner: str | None = None) -> set[CheckpointId]:
         return {
-            mark.id for mark in self.leases if mark.kind == kind and owner in (None, mark.owner) and not mark.expired
+            mark.id for mark in self.timed if mark.kind == kind and owner in (None, mark.owner) and not mark.expired
         }
 
     @property
@@ -81,36 +75,39 @@ def require_present(run: Store, found: CheckpointId) -> None:
 
 
 @contextlib.contextmanager
-def lease(run: Store, found: CheckpointId, kind: str, owner: str | None = None) -> Iterator[None]:
+def marking(run: Store, found: CheckpointId, kind: str, owner: str | None = None) -> Iterator[None]:
     """Mark a checkpoint for as long as the block runs. The mark of a killed process expires by itself."""
-    owner = owner or secrets.token_hex(4)
-    finished = threading.Event()
+    runtime = run.runtime
+    owner = owner or runtime.token(4)
+    finished, removed = runtime.latch(), runtime.latch()
 
     def write() -> str:
-        path = f"{PINS}/{found.folder}.{kind}-{int(time.time()) + _LEASE_SECONDS}-{owner}"
+        path = f"{PINS}/{found.folder}.{kind}-{int(runtime.time()) + _MARK_SECONDS}-{owner}"
         run.put(path, b"")
         return path
 
     def renew(path: str) -> None:
-        while not finished.wait(_LEASE_SECONDS / 3):
+        try:
+            while not finished.wait(_MARK_SECONDS / 3):
+                with contextlib.suppress(StorageError):
+                    old, path = path, write()
+                    run.delete(old)
             with contextlib.suppress(StorageError):
-                old, path = path, write()
-                run.delete(old)
-        with contextlib.suppress(StorageError):
-            run.delete(path)
+                run.delete(path)
+        finally:
+            removed.set()
 
-    first = write()
-    renewing = threads.start(lambda: renew(first))
+    runtime.spawn(functools.partial(renew, write()), "mark")
     try:
         yield
     finally:
         finished.set()
-        renewing.result()
+        removed.wait()
 
 
 def drop_dead_marks(run: Store, marks: Marks, generation: int | None) -> None:
     """Remove expired marks, and those of the jobs before `generation`."""
-    for mark in marks.leases:
+    for mark in marks.timed:
         of_job = re.fullmatch(r"g([0-9]+)", mark.owner)
         if mark.expired or (of_job and generation and int(of_job[1]) < generation):
             run.delete(f"{PINS}/{mark.name}")

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dist_ckpt.errors import CorruptCheckpointError, StorageError, UsageError, require_int
-from dist_ckpt.events import Event, Reporter, log
+from dist_ckpt.errors import StorageError, UsageError, require_int
+from dist_ckpt.events import Event, log
 from dist_ckpt.format.manifest import BestRule
 from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file
 from dist_ckpt.run import pins
-from dist_ckpt.run.catalog import Catalog, Entry
-from dist_ckpt.run.generations import check_fence, highest_generation
-from dist_ckpt.run.history import Line, line_of, rank_by_metric
-from dist_ckpt.threads import map_parallel
+from dist_ckpt.run.entry import Entry
+from dist_ckpt.run.lease import check_fence
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.view import Line, line_of, rank_by_metric
 
 
 @dataclass(frozen=True)
 class Best:
-    """Keep the `keep` checkpoints with the lowest ("min") or highest ("max") value of a metric."""
+    """Tells a `Checkpointer` to keep the checkpoints with the best value of a metric.
+
+    The rule is stored with the run. A checkpoint whose metric is missing, NaN or infinite is saved, but never wins.
+
+    Args:
+        metric: The name of an entry in the `metrics` that you pass when you save.
+        mode: "min" if a lower value is better, or "max" if a higher one is.
+        keep: How many of the best checkpoints retention keeps.
+        only_on_improvement: Makes `maybe_save` skip a due step whose metric is no better than the best so far.
+            With no schedule, `maybe_save` then saves at every improvement.
+
+    Raises:
+        UsageError: The metric has no name, the mode is unknown, or `keep` is below 1.
+
+    Example:
+        with Checkpointer("runs/a", state, keep_last=2, best=Best("val_loss", "min")) as ckpt:
+            ckpt.restore()
+            ckpt.save(step, metrics={"val_loss": val_loss})
+            ckpt.restore("best")
+    """
 
     metric: str
     mode: str = "min"
@@ -38,8 +57,7 @@ def rule_of(best: Best) -> BestRule:
     return BestRule(best.metric, "min" if best.mode == "min" else "max", int(best.keep))
 
 
-@dataclass(frozen=True)
-class Keep:
+class Keep(NamedTuple):
     """The newest `last` steps (None keeps everything), and every step that is a multiple of `every`."""
 
     last: int | None = None
@@ -68,7 +86,7 @@ def surplus(commits: Sequence[Entry], line: Line, keep: Keep) -> list[Entry]:
         kept.update(summary.id for summary in rank_by_metric(current, rule)[: rule.keep])
 
     def can_go(entry: Entry) -> bool:
-        if entry.summary is None and not isinstance(entry.error, CorruptCheckpointError):
+        if entry.summary is None and not entry.is_damaged:
             return False  # a newer format, or a folder that someone renamed
         if entry.summary is not None and entry.summary.run_id != current[0].run_id:
             return False
@@ -81,67 +99,70 @@ def surplus(commits: Sequence[Entry], line: Line, keep: Keep) -> list[Entry]:
 
 
 def choose_deletions(
-    catalog: Catalog, keep: Keep, generation: int | None = None, spare: Collection[CheckpointId] = ()
+    run: Run, keep: Keep, generation: int | None = None, spare: Collection[CheckpointId] = ()
 ) -> list[Entry]:
     """Surplus checkpoints and abandoned attempts, oldest first. `generation` is the caller's, if it is a job."""
-    run = catalog.run
     # The listing comes before the fence check: whatever a successor writes is then not in it.
-    entries = catalog.entries()
+    entries = run.entries()
     if generation is None:
-        last_finished = highest_generation(run) - 1
+        last_finished = run.highest_generation() - 1
     else:
         check_fence(run, generation)
         last_finished = generation
     commits = [entry for entry in entries if entry.committed]
     doomed = surplus(commits, line_of(commits), keep)
     doomed += [entry for entry in entries if not entry.committed and entry.id.generation <= last_finished]
-    protected = pins.Marks(run).protected if doomed else set()
+    protected = pins.Marks(run.store).protected if doomed else set()
     return sorted((e for e in doomed if e.id not in protected and e.id not in spare), key=lambda entry: entry.id)
 
 
 def apply_retention(
-    catalog: Catalog, keep: Keep, report: Reporter, generation: int | None = None, spare: Collection[CheckpointId] = ()
+    run: Run,
+    keep: Keep,
+    report: Callable[[Event], object],
+    generation: int | None = None,
+    spare: Collection[CheckpointId] = (),
 ) -> list[StorageError]:
     """Delete what `choose_deletions` names. What fails is returned, and is chosen again next time."""
-    pins.drop_dead_marks(catalog.run, pins.Marks(catalog.run), generation)
+    pins.drop_dead_marks(run.store, pins.Marks(run.store), generation)
     failures = []
-    patience = catalog.run.deadline / 2  # a silent store must cost one deadline, not one for each folder
-    for entry in choose_deletions(catalog, keep, generation, spare):
-        started = time.monotonic()
+    patience = run.store.deadline / 2  # a silent store must cost one deadline, not one for each folder
+    for entry in choose_deletions(run, keep, generation, spare):
+        started = run.runtime.monotonic()
         try:
-            freed = delete_entry(catalog, entry, pins.job_owner(generation) if generation else None)
+            freed = delete_entry(run, entry, pins.job_owner(generation) if generation else None)
         except StorageError as error:
             failures.append(error)
-            patience -= time.monotonic() - started
+            patience -= run.runtime.monotonic() - started
             if patience < 0:
                 break
             continue
         if freed is not None:
             detail = "" if entry.committed else "an attempt that was never committed"
-            report(Event("deleted", entry.id.step, entry.folder.url, freed, time.monotonic() - started, detail))
+            report(Event("deleted", entry.id.step, entry.folder.url, freed, run.runtime.monotonic() - started, detail))
     return failures
 
 
-def delete_entry(catalog: Catalog, entry: Entry, owner: str | None = None) -> int | None:
+def delete_entry(run: Run, entry: Entry, owner: str | None = None) -> int | None:
     """Returns the bytes freed, or None if the folder was left alone."""
-    run, folder = catalog.run, entry.folder
-    catalog.forget(entry.id)
+    store, folder = run.store, entry.folder
+    run.forget(entry.id)
     if entry.committed:
-        with pins.lease(run, entry.id, "deleting", owner):
-            if entry.id in pins.Marks(run).protected:
+        with pins.marking(store, entry.id, "deleting", owner):
+            if entry.id in pins.Marks(run.store).protected:
                 return None
-            if run.remove_link(entry.id.folder):  # what it points to is not ours
+            if store.remove_link(entry.id.folder):  # what it points to is not ours
                 return 0
             # Durably first: a crash must not leave a manifest whose files are gone.
             folder.delete(MANIFEST)
             folder.sync()
-    elif run.remove_link(entry.id.folder):
+    elif store.remove_link(entry.id.folder):
         return 0
     sizes = {name: size for name, size in folder.sizes().items() if is_own_file(name)}
     if MANIFEST in sizes:  # committed since the listing
         return None
-    map_parallel(folder.delete, list(sizes), folder.writers)
+    run.runtime.map(folder.delete, list(sizes), folder.writers)
     if sizes and not entry.committed:
         folder.delete(MANIFEST)  # a fenced job may have published it just now, over files that are gone
-    run.remove_folder(entry.id.folder)
+    store.remove_folder(entry.id.folder)
     return sum(sizes.values()) if sizes or entry.committed else None

@@ -1,108 +1,135 @@
-"""The checkpoint folders in one store."""
+"""The checkpoints at one location."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from dist_ckpt.errors import (
-    CheckpointError,
-    CorruptCheckpointError,
-    FormatVersionError,
-    MissingFileError,
-    StepMismatchError,
-    UsageError,
-)
+from dist_ckpt.errors import CheckpointNotFoundError, StorageError, UsageError
+from dist_ckpt.format.manifest import Summary
+from dist_ckpt.format.names import GENERATIONS, MANIFEST, CheckpointId, is_own_file
+from dist_ckpt.run.entry import Entry, read_entry
+from dist_ckpt.run.view import ALL, RunView, Which
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.format.document import MAX_DOCUMENT_BYTES
-from dist_ckpt.format.manifest import Summary, parse_summary
-from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file
 from dist_ckpt.storage import Store
 
-
-@dataclass(frozen=True)
-class Entry:
-    """A folder. With neither a summary nor an error it has no manifest: it is not a checkpoint (yet)."""
-
-    id: CheckpointId
-    folder: Store
-    summary: Summary | None = None
-    error: CheckpointError | None = None
-
-    @property
-    def committed(self) -> bool:
-        return self.summary is not None or self.error is not None
-
-    def open(self) -> Checkpoint:
-        if self.error is not None:
-            raise self.error
-        return Checkpoint(self.folder)
+MAX_LISTINGS = 20
 
 
-class Catalog:
-    """Remembers the summaries it has read, since a manifest never changes."""
+class Run:
+    """A run's folder, or one checkpoint's. It remembers the summaries it has read, since a manifest never changes."""
 
-    def __init__(self, run: Store) -> None:
-        self.run = run
+    def __init__(self, store: Store) -> None:
+        self.store, self.url, self.runtime = store, store.url, store.runtime
         self._known: dict[CheckpointId, Entry] = {}
 
-    def with_deadline(self, seconds: float) -> Catalog:
-        other = Run(self.run.with_deadline(seconds))
+    def with_deadline(self, seconds: float) -> Run:
+        other = Run(self.store.with_deadline(seconds))
         other._known = dict(self._known)
         return other
 
+    def view(self, which: Which = "latest") -> RunView:
+        """One listing that a live job's retention has not misled, with the manifests that `which` depends on."""
+        earlier = None
+        for _ in range(MAX_LISTINGS):
+            names = self.store.names()
+            if self._is_one_checkpoint(names):
+                return RunView.of_one(Entry.of(Checkpoint(self.store)))
+            ids = self._ids(names)
+            view = RunView(self.url, ids, self._read(ids, which))
+            # A listing is no snapshot, so "nothing" is believed only when two agree.
+            if (view.commits or ids == earlier) and not self._was_overtaken(view):
+                return view
+            earlier = ids
+        raise self.outrun()
+
     def ids(self) -> list[CheckpointId]:
         """Newest first."""
-        ids = sorted((found for found in map(CheckpointId.parse, self.run.names()) if found), reverse=True)
-        known = self._known
-        self._known = {found: known[found] for found in ids if found in known}
-        return ids
+        return self._ids(self.store.names())
 
     def entries(self) -> list[Entry]:
-        """Newest first."""
-        return self.run.map(self.entry, self.ids())
+        """Newest first. Unlike a view, this may miss a commit that is made meanwhile."""
+        return self._read(self.ids(), ALL)
 
     def entry(self, found: CheckpointId) -> Entry:
-        entry = self._known.get(found) or _read_entry(found, self.run.child(found.folder))
+        entry = self._known.get(found) or read_entry(self.store, found)
         if entry.summary is not None:
             self._known[found] = entry
         return entry
 
     def remember(self, summary: Summary) -> None:
-        self._known[summary.id] = Entry(summary.id, self.run.child(summary.id.folder), summary)
+        self._known[summary.id] = Entry(summary.id, self.store.child(summary.id.folder), summary)
 
     def forget(self, found: CheckpointId) -> None:
         self._known.pop(found, None)
 
+    def highest_generation(self) -> int:
+        """Folder names count too, since a run may have been copied without its generation files."""
+        claimed = [int(name) for name in self.store.names(GENERATIONS) if name.isascii() and name.isdigit()]
+        return max([0, *claimed, *(found.generation for found in self.ids())])
 
-def _read_entry(found: CheckpointId, folder: Store) -> Entry:
-    try:
-        data = folder.read(MANIFEST, MAX_DOCUMENT_BYTES)
-        summary = parse_summary(data, folder.url_of(MANIFEST))
-        if summary.id != found:
-            Checkpoint(folder, data).receipt(0)  # fails if it is the manifest alone that came from elsewhere
-            raise StepMismatchError(
-                f"The folder {folder.url} holds step {summary.step} and should be named {summary.id.folder}. "
-                "Rename it back, or move it out of the run and load it by its path."
-            )
-    except MissingFileError:
-        return Entry(found, folder)
-    except (CorruptCheckpointError, FormatVersionError, StepMismatchError) as error:
-        return Entry(found, folder, error=error)
-    return Entry(found, folder, summary)
+    def is_one_checkpoint(self) -> bool:
+        """Whether the location is one checkpoint and not a run. Refuses those that only look like an empty run."""
+        return self._is_one_checkpoint(self.store.names())
 
+    def around(self) -> tuple[Run, CheckpointId] | None:
+        """For one checkpoint: the run that it is part of, and its id there. None if it was copied out of its run."""
+        found, parent = CheckpointId.parse(self.store.name), self.store.parent()
+        return (Run(parent), found) if found and parent.names(GENERATIONS) else None
 
-def is_checkpoint_folder(store: Store) -> bool:
-    """Whether a location is one checkpoint and not a run. Refuses those that only look like an empty run."""
-    names = store.names()
-    if any(map(CheckpointId.parse, names)):
-        return False
-    if MANIFEST in names:
-        return True
-    if any(map(is_own_file, names)) or CheckpointId.parse(store.name):
-        raise UsageError(
-            f"{store.url} has no {MANIFEST}: that checkpoint was never committed, or has been deleted. "
-            "Give the run's folder to get its latest checkpoint."
+    def require_written(self) -> None:
+        """A run may have no checkpoint yet, but a place where no job has written is most likely a typing mistake."""
+        if not any(name == GENERATIONS or CheckpointId.parse(name) for name in self.store.names()):
+            raise self.no_checkpoint()
+
+    def no_checkpoint(self) -> CheckpointNotFoundError:
+        return CheckpointNotFoundError(f"There is no checkpoint in {self.url}. Check the location.")
+
+    def outrun(self) -> StorageError:
+        return StorageError(
+            f"Checkpoints in {self.url} are deleted faster than they can be read. "
+            "Pin one and give its step, or raise the writing job's keep_last."
         )
-    if ".metadata" in names:
-        raise UsageError(f"{store.url} is a stock DCP checkpoint. Load it with dcp.load, then save to a new location.")
-    return False
+
+    def _ids(self, names: list[str]) -> list[CheckpointId]:
+        ids = sorted(filter(None, map(CheckpointId.parse, names)), reverse=True)
+        known = self._known
+        self._known = {found: known[found] for found in ids if found in known}
+        return ids
+
+    def _read(self, ids: list[CheckpointId], which: Which) -> list[Entry]:
+        if which in (ALL, "best"):
+            return self.store.map(self.entry, ids)
+        entries, has_head = [], False
+        for found in ids:
+            if not has_head or found.step == which:
+                entries.append(self.entry(found))
+                has_head |= entries[-1].summary is not None
+        return entries
+
+    def _was_overtaken(self, view: RunView) -> bool:
+        """Whether a folder that had no manifest may have lost it to a live job's retention since the listing.
+
+        What was read then makes an old checkpoint, or none, look like the latest. Retention deletes only after a
+        newer commit, so that commit is looked for: oldest first, and then among folders that are new.
+        """
+        oldest = None
+        for found in (entry.id for entry in reversed(view.entries) if not entry.committed):
+            if not self.entry(found).committed:
+                oldest = oldest or found
+            elif oldest is not None:
+                return True
+        return oldest is not None and any(found > oldest for found in set(self.ids()) - set(view.ids))
+
+    def _is_one_checkpoint(self, names: list[str]) -> bool:
+        if any(map(CheckpointId.parse, names)):
+            return False
+        if MANIFEST in names:
+            return True
+        if any(map(is_own_file, names)) or CheckpointId.parse(self.store.name):
+            raise UsageError(
+                f"{self.url} has no {MANIFEST}: that checkpoint was never committed, or has been deleted. "
+                "Give the run's folder to get its latest checkpoint."
+            )
+        if ".metadata" in names:
+            raise UsageError(
+                f"{self.url} is a stock DCP checkpoint. Load it with dcp.load, then save to a new location."
+            )
+        return False

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 from dist_ckpt.errors import (
     CheckpointError,
@@ -10,156 +11,111 @@ from dist_ckpt.errors import (
     CorruptCheckpointError,
     MissingFileError,
     StorageError,
-    UsageError,
-    require_int,
 )
 from dist_ckpt.events import Event, log
+from dist_ckpt.run.entry import Entry, is_deleted
+from dist_ckpt.run.run import MAX_LISTINGS, Run
+from dist_ckpt.run.view import ALL, RunView, Which
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
-from dist_ckpt.run.choose import MAX_LISTINGS, is_deleted, no_checkpoint, require_step
-from dist_ckpt.run.history import History
-from dist_ckpt.storage import Store
+
+R = TypeVar("R")
 
 BACKUP_PROBE_SECONDS = 20.0
 
 
-def parse_which(which: object) -> str | int:
-    if isinstance(which, str):
-        if which not in ("latest", "best"):
-            raise UsageError(f'Restore "latest", "best" or a step as an integer, not {which!r}.')
-        return which
-    return require_int("The step", which, 0)
-
-
-def check_same_run(first: Store, second: Store) -> None:
-    ids = [History([Run(store)]).latest_summary() for store in (first, second)]
-    if ids[0] and ids[1] and ids[0].run_id != ids[1].run_id:
-        raise UsageError(
-            f"{first.url} and {second.url} hold two different runs, which must not be mixed. "
-            "Give each run a backup location of its own."
-        )
-
-
-def _probe_backup(backup: Store) -> StorageError | None:
-    try:
-        backup.with_deadline(BACKUP_PROBE_SECONDS).names()
-    except StorageError as error:
-        return error
-    return None
-
-
-def reachable(stores: list[Store]) -> list[Store]:
+class Places:
     """A run, and its backup if that answers."""
-    return [stores[0], *(backup for backup in stores[1:] if not _probe_backup(backup))]
+
+    def __init__(self, run: Run, backup: Run | None = None) -> None:
+        self.run, self.backup = run, backup
+        self.outage: StorageError | None = None
+        if backup is not None:
+            try:
+                backup.store.with_deadline(BACKUP_PROBE_SECONDS).names()
+            except StorageError as error:
+                self.backup, self.outage = None, error
+
+    def view(self, which: Which = "latest") -> RunView:
+        view = self.run.view(which)
+        return view.with_backup(self.backup.view(which)) if self.backup and not view.is_one_checkpoint else view
+
+    def highest_generation(self) -> int:
+        return max(run.highest_generation() for run in (self.run, self.backup) if run)
+
+    def forget(self, entry: Entry) -> None:
+        for run in filter(None, (self.run, self.backup)):
+            run.forget(entry.id)
 
 
 class Search:
-    """Call `next` for a checkpoint to try, and `reject` if it turns out to be damaged."""
+    """Offers one checkpoint after another. Whoever reads one, and finds it damaged or gone, says so with `reject`."""
 
-    def __init__(self, location: Store, backup: Store | None, which: str | int) -> None:
+    def __init__(self, places: Places, which: Which) -> None:
         self.skipped: list[Event] = []
-        self._location, self._backup, self._which = location, backup, which
-        self._rejected: CorruptCheckpointError | None = None
-        self._offers = self._offer()
+        self._places, self._which = places, which
+        self._offered: Entry | None = None
+        self._deletions = 0
+        if places.outage:
+            log.warning("The backup cannot be reached, so only %s is searched. %s", places.run.url, places.outage)
 
     def next(self) -> Checkpoint | None:
         """None only if the run has no checkpoint at all."""
-        return next(self._offers, None)
+        while entry := self.next_entry():
+            try:
+                return entry.open()
+            except (CorruptCheckpointError, MissingFileError) as error:
+                self.reject(error)
+        return None
 
-    def reject(self, error: CorruptCheckpointError) -> None:
-        self._rejected = error
+    def next_entry(self) -> Entry | None:
+        view, damaged = self._places.view(ALL if self.skipped else self._which), {one.location for one in self.skipped}
+        self._offered = next((entry for entry in view.candidates(self._which) if entry.folder.url not in damaged), None)
+        if self._offered is None:
+            self._require_empty()
+        return self._offered
 
-    def _offer(self) -> Iterator[Checkpoint]:
-        if is_checkpoint_folder(self._location):
-            checkpoint = Checkpoint(self._location)
-            require_step(self._location, checkpoint.summary.step, self._which)
-            yield checkpoint
-            raise self._rejected or CheckpointError("The checkpoint was not used.")
-        stores = [self._location]
-        unreachable = _probe_backup(self._backup) if self._backup else None
-        if unreachable:
-            log.warning("The backup cannot be reached, so only %s is searched. %s", self._location.url, unreachable)
-        elif self._backup:
-            check_same_run(self._location, self._backup)
-            stores.append(self._backup)
-        yield from self._offer_from(stores)
+    def reject(self, error: CheckpointError, *, fall_back: bool = True) -> None:
+        entry, run = self._offered, self._places.run
+        assert entry is not None
+        is_gone, is_alone = is_deleted(entry.folder), entry.folder.url == run.url
+        if is_gone and is_alone:
+            raise CheckpointNotFoundError(f"{run.url} was deleted while it was being read.") from None
+        if is_gone or (fall_back and isinstance(error, MissingFileError)):
+            self._places.forget(entry)
+            self._deletions += 1
+            if self._deletions == MAX_LISTINGS:
+                raise run.outrun()
+        elif is_alone or not fall_back:
+            raise error
+        else:
+            self.skipped.append(Event("skipped", entry.id.step, entry.folder.url, detail=str(error)))
+
+    def _require_empty(self) -> None:
+        url = self._places.run.url
         if self.skipped:
             causes = " ".join(event.detail for event in self.skipped[:5])
             what = "Every checkpoint" if self._which == "latest" else "The requested checkpoint"
             raise CorruptCheckpointError(
-                f"{what} in {self._location.url} is damaged, and nothing was restored. {causes} "
+                f"{what} in {url} is damaged, and nothing was restored. {causes} "
                 "`dist-ckpt verify --all` shows which checkpoints are sound."
             )
-        if unreachable:
+        if self._places.outage:
             raise StorageError(
-                f"{self._location.url} has no checkpoint and its backup cannot be reached, so this may not be a "
-                f"fresh run. {unreachable}"
+                f"{url} has no checkpoint and its backup cannot be reached, so this may not be a fresh run. "
+                f"{self._places.outage}"
             )
 
-    def _offer_from(self, stores: list[Store]) -> Iterator[Checkpoint]:
-        catalogs = [Run(store) for store in stores]
-        earlier = None
-        for _ in range(MAX_LISTINGS):
-            history = History(catalogs)
-            try:
-                for entry in history.candidates(self._which):
-                    if any(event.location == entry.folder.url for event in self.skipped):
-                        continue
-                    if history.was_overtaken():
-                        break
-                    if not (yield from self._try(entry)):
-                        for catalog in catalogs:
-                            catalog.forget(entry.id)
-                        break
-                else:
-                    # A listing is no snapshot, so "nothing" is believed only when two agree.
-                    if history.ids == earlier and not history.was_overtaken():
-                        return
-                    earlier = history.ids
-            except CheckpointNotFoundError:
-                if not history.was_overtaken():
-                    raise
-        raise _outrun(self._location)
 
-    def _try(self, entry: Entry) -> Generator[Checkpoint, None, bool]:
-        """Goes on only if the checkpoint did not load: True if it is damaged, False if retention took it."""
+def with_entry(run: Run, which: Which, work: Callable[[Entry], R]) -> R:
+    """For a command, which never moves on from a damaged checkpoint, but chooses again if a job deletes it."""
+    search = Search(Places(run), which)
+    while entry := search.next_entry():
         try:
-            checkpoint = entry.open()
-        except MissingFileError:
-            return False
-        except CorruptCheckpointError as error:
-            self._rejected = error
-        else:
-            yield checkpoint
-        if is_deleted(entry.folder):
-            return False
-        self.skipped.append(Event("skipped", entry.id.step, entry.folder.url, detail=str(self._rejected)))
-        return True
+            return work(entry)
+        except (CorruptCheckpointError, MissingFileError) as error:
+            search.reject(error, fall_back=False)
+    raise run.no_checkpoint()
 
 
-def newest_commits(catalog: Catalog) -> list[Entry]:
-    """`History.newest_commits`, also beside a job whose retention is deleting."""
-    for _ in range(MAX_LISTINGS):
-        history = History([catalog])
-        commits = history.newest_commits()
-        if not history.was_overtaken():
-            return commits
-    raise _outrun(catalog.run)
-
-
-def _outrun(run: Store) -> StorageError:
-    return StorageError(
-        f"Checkpoints in {run.url} are deleted faster than they can be read. "
-        "Pin one, or raise the writing job's keep_last."
-    )
-
-
-def find_checkpoint(location: Store, which: str | int = "latest", backup: Store | None = None) -> Checkpoint:
-    """The checkpoint that a restore would try first."""
-    search = Search(location, backup, which)
-    checkpoint = search.next()
-    for event in search.skipped:
-        log.warning("Skipped the damaged step %d: %s", event.step, event.detail)
-    if checkpoint is None:
-        raise no_checkpoint(location)
-    return checkpoint
+def with_checkpoint(run: Run, which: Which, work: Callable[[Checkpoint], R]) -> R:
+    return with_entry(run, which, lambda entry: work(entry.open()))

@@ -1,55 +1,71 @@
-"""Deciding, alike on all ranks, whether a step is saved."""
+"""`maybe_save`: the ranks vote at every step, and act on what they have agreed."""
 
 from __future__ import annotations
 
-import enum
-import time
-from collections.abc import Callable
+import os
+from collections.abc import Mapping
 
-from dist_ckpt.engine.ranks import Ranks
-from dist_ckpt.errors import require_int, require_seconds
+from dist_ckpt.errors import require_int
 from dist_ckpt.events import log
+from dist_ckpt.protocol.group import Vote
+from dist_ckpt.protocol.job import Job
+from dist_ckpt.schedule.notices import CloudNotice, NoticeWatch
+from dist_ckpt.schedule.policy import Decision, Policy, Votes, decide
+from dist_ckpt.schedule.signals import SignalWatch
 
 _SLOW_STEP_SECONDS = 1.0
 
 
-class Flag(enum.IntFlag):
-    PREEMPTED = enum.auto()
-    DUE = enum.auto()
-    SLOW = enum.auto()  # steps are so long that a preemption must not wait for the next
-    WRITING = enum.auto()
-    FAILED = enum.auto()
-    NOT_BETTER = enum.auto()
+class Scheduler:
+    """An ordinary step does not wait for its vote: the next step counts it."""
 
-
-class Schedule:
-    """Ranks vote at every step. An ordinary step does not wait for its vote: the next step counts it."""
-
-    def __init__(self, ranks: Ranks, every_steps: int | None, every_seconds: float | None) -> None:
-        self._ranks, self._every_steps, self._every_seconds = ranks, every_steps, every_seconds
+    def __init__(self, job: Job, policy: Policy, notice: CloudNotice | None) -> None:
+        self.policy = policy
+        self._job, self._notice = job, notice
+        self._signals = SignalWatch()
+        self._notices: NoticeWatch | None = None
+        self._anchor = job.anchor
         self._last_step: int | None = None
-        self._last_call = self._last_save = time.monotonic()
-        self._open_vote: Callable[[], int] | None = None
-        self._carried = Flag(0)
+        self._last_call = self._last_save = job.anchor.time
+        self._open_vote: Vote | None = None
+        self._carried = Votes(0)
         self._has_warned = False
 
-    @staticmethod
-    def checked(every_steps: object, every_seconds: object) -> tuple[int | None, float | None]:
-        return (
-            None if every_steps is None else require_int("every_steps", every_steps, 1),
-            None if every_seconds is None else require_seconds("every_seconds", every_seconds),
-        )
+    def watch(self) -> None:
+        self._signals.start()
+        if self._notice and self._notices is None and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._notices = NoticeWatch(self._notice)
 
-    @property
-    def is_set(self) -> bool:
-        return self._every_steps is not None or self._every_seconds is not None
+    def close(self) -> None:
+        self._signals.stop()
+        if self._notices:
+            self._notices.stop()
 
-    def restart(self, step: int | None) -> None:
-        """The state at `step` has just been saved or restored."""
-        self._last_step, self._last_save = step, time.monotonic()
-        self._carried &= ~Flag.DUE
+    def maybe_save(self, step: int, metrics: object) -> bool:
+        job, step = self._job, require_int("step", step, 0)
+        job.require_open()
+        self.watch()
+        job.claim()
+        if not self._has_advanced(step):
+            return False
+        decision = decide(self._vote(step, metrics), self.policy)
+        if decision is Decision.SAVE_AND_STOP:
+            job.save_and_stop(step, metrics)
+        if decision is not Decision.TRAIN_ON:
+            job.in_flight.collect()
+        if decision in (Decision.TRAIN_ON, Decision.COLLECT):
+            return False
+        if decision is Decision.SAVE_IF_BETTER and job.group.on_leader(job.coordinator.improves, metrics) is False:
+            self._last_save = job.runtime.monotonic()
+            return False
+        job.save_async(step, metrics)
+        return True
 
-    def has_advanced(self, step: int) -> bool:
+    def _has_advanced(self, step: int) -> bool:
+        if self._anchor is not self._job.anchor:  # the state was saved or restored since the last step
+            self._count_open_vote()
+            self._last_step, self._last_save = self._anchor = self._job.anchor
+            self._carried &= ~Votes.DUE
         if self._last_step is not None and step < self._last_step and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -57,31 +73,33 @@ class Schedule:
             )
         return step > (self._last_step or 0)
 
-    def settle(self) -> None:
-        """Count the open vote. Any other collective must come after this."""
+    def _count_open_vote(self) -> None:
         vote, self._open_vote = self._open_vote, None
         if vote is not None:
-            self._carried |= Flag(vote())
+            self._carried |= Votes(vote.count())
 
-    def is_due(self, step: int) -> bool:
-        """Whether this step is known to be saved, short of a new vote."""
-        self.settle()
-        every, before = self._every_steps, step - 1 if self._last_step is None else self._last_step
-        return Flag.DUE in self._carried or (every is not None and step // every > before // every)
-
-    def vote(self, step: int, mine: Flag, *, wait: bool) -> Flag:
-        """What all ranks act on at this step. `wait` must be the same on all of them."""
-        due, now = self.is_due(step), time.monotonic()
-        if due or (self._every_seconds is not None and now - self._last_save >= self._every_seconds):
-            mine |= Flag.DUE
-        if now - self._last_call > _SLOW_STEP_SECONDS:
-            mine |= Flag.SLOW
-        carried, self._carried = self._carried, Flag(0)
+    def _vote(self, step: int, metrics: object) -> Votes:
+        """What all ranks act on at this step."""
+        self._count_open_vote()
+        job, policy, now = self._job, self.policy, self._job.runtime.monotonic()
+        every, before = policy.every_steps, step - 1 if self._last_step is None else self._last_step
+        is_due = Votes.DUE in self._carried or (every is not None and step // every > before // every)
+        is_judge = policy.saves_each_improvement and job.group.rank == 0
+        said = {
+            Votes.PREEMPTED: self._signals.received or (self._notices and self._notices.received),
+            Votes.DUE: is_due or (policy.every_seconds is not None and now - self._last_save >= policy.every_seconds),
+            Votes.SLOW: now - self._last_call > _SLOW_STEP_SECONDS,
+            Votes.WRITING: job.in_flight.is_writing,
+            Votes.FAILED: job.in_flight.has_failed,
+            Votes.NOT_BETTER: is_judge and not (isinstance(metrics, Mapping) and job.coordinator.improves(metrics)),
+        }
+        carried, self._carried = self._carried, Votes(0)
         self._last_step, self._last_call = step, now
-        vote = self._ranks.vote("maybe_save", step, int(mine))
-        if not (wait or due or carried or self._ranks.size == 1):
+        vote = job.group.vote("maybe_save", step, sum(flag for flag, holds in said.items() if holds))
+        # While a save is in flight the vote is counted at once, so that its failure stops all ranks at one step.
+        if not (is_due or carried or job.in_flight.is_open or policy.saves_each_improvement or job.group.size == 1):
             self._open_vote = vote
-            return Flag(0)
-        agreed = Flag(vote()) | (carried & Flag.PREEMPTED)
-        self._carried = agreed & Flag.SLOW
+            return Votes(0)
+        agreed = Votes(vote.count()) | (carried & Votes.PREEMPTED)
+        self._carried = agreed & Votes.SLOW
         return agreed

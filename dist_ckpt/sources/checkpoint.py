@@ -2,68 +2,31 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StepMismatchError
 from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum
-from dist_ckpt.format.dtypes import ITEM_SIZES
-from dist_ckpt.format.layout import Box, Grid, Shape
+from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.format.manifest import parse_manifest
 from dist_ckpt.format.names import MANIFEST, receipt_name
-from dist_ckpt.format.receipt import Piece, Receipt, ShardFile, parse_receipt
+from dist_ckpt.format.receipt import Receipt, parse_receipt
 from dist_ckpt.format.tree import Tree
+from dist_ckpt.sources.ranges import PlacedPiece, read_ranges
+from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
 from dist_ckpt.storage import Store
-from dist_ckpt.threads import map_parallel
 
 
-class StoredTensor(NamedTuple):
-    key: str
-    dtype: str
-    shape: Shape
-    grid: Grid
-    owners: list[int]  # of each chunk
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
-
-
-class PlacedPiece(NamedTuple):
-    file: ShardFile
-    offset: int  # in the file
-    piece: Piece
-
-
-class Checkpoint:
+class Checkpoint(Readable):
     def __init__(self, folder: Store, manifest_bytes: bytes | None = None) -> None:
-        self.folder = folder
+        self.folder, self.url = folder, folder.url
         self.manifest_bytes = folder.read(MANIFEST, MAX_DOCUMENT_BYTES) if manifest_bytes is None else manifest_bytes
         self.manifest = parse_manifest(self.manifest_bytes, folder.url_of(MANIFEST))
-        self.summary = self.manifest.summary
-        self.contents = self.manifest.contents
+        self.summary, self.contents, self.config = self.manifest.summary, self.manifest.contents, self.manifest.config
         self._grids: dict[int, tuple[Grid, list[int]]] = {}
         self._receipts: dict[int, Receipt] = {}
         self._pieces: dict[int, dict[tuple[str, int], list[PlacedPiece]]] = {}
 
-    def tensor_keys(self) -> list[str]:
-        return [*self.contents.tensors, *self.contents.per_rank_tensors]
-
-    def value_keys(self) -> list[str]:
-        return [*self.contents.values, *self.contents.per_rank_values]
-
-    def value_sources(self, key: str) -> list[int] | None:
-        """For a value that differs between ranks: whose receipt has each rank's copy, or -1."""
-        number = self.contents.per_rank_values.get(key)
-        return None if number is None else self.contents.sources[number]
-
-    def tensor_sources(self, key: str) -> list[int] | None:
-        number = self.contents.per_rank_tensors.get(key)
-        return None if number is None else self.contents.sources[number]
-
     def value(self, key: str, rank: int | None = None) -> Tree:
-        """A value as `rank` saved it; by default, as the lowest rank that had it did."""
         sources = self.value_sources(key)
         if sources is None:
             if key not in self.contents.values:
@@ -93,11 +56,11 @@ class Checkpoint:
         grid = Grid.covering(shape, [Box.whole(shape)])
         return StoredTensor(key, dtype, shape, grid, [source] * grid.count)
 
-    def all_tensors(self) -> Iterator[StoredTensor]:
-        """Every stored tensor, with each distinct copy of those that differ between ranks."""
-        for key in self.tensor_keys():
-            for rank in sorted(set(self.tensor_sources(key) or [0]) - {-1}):
-                yield self.tensor(key, rank)
+    def read(self, reads: Sequence[ChunkRead], audited: Sequence[int] = (), *, once: bool = False) -> int:
+        self.fetch_receipts([*(read.tensor.owners[read.chunk] for read in reads), *audited])
+        located = ((read, self.pieces(read.tensor, read.chunk, read.chunk_bytes)) for read in reads)
+        headers = (file for rank in audited for file in self.receipt(rank).files)
+        return read_ranges(self.folder.without_caching() if once else self.folder, located, headers)
 
     def pieces(self, tensor: StoredTensor, chunk: int, size: int) -> list[PlacedPiece]:
         """Where the `size` bytes of a chunk lie, in order."""
@@ -116,7 +79,7 @@ class Checkpoint:
         raise self.damaged(receipt_name(rank), f"has missing or overlapping pieces for chunk {chunk} of {tensor.key!r}")
 
     def fetch_receipts(self, ranks: Iterable[int]) -> None:
-        map_parallel(self.receipt, sorted(set(ranks) - self._receipts.keys()), self.folder.readers)
+        self.folder.runtime.map(self.receipt, sorted(set(ranks) - self._receipts.keys()), self.folder.readers)
 
     def receipt(self, rank: int) -> Receipt:
         if rank not in self._receipts:

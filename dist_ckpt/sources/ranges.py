@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dist_ckpt.errors import MissingFileError, some
-from dist_ckpt.sources.checkpoint import Checkpoint, PlacedPiece
+from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, some
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.receipt import Piece, ShardFile
 from dist_ckpt.format.shards import is_sound
+from dist_ckpt.sources.readable import ChunkRead
 from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import MIB, BufferPool, round_up
-from dist_ckpt.threads import map_parallel
 
 _SEGMENT_BYTES = 4 * MIB
 _SCRATCH_BYTES = 8 * MIB  # for each request
 _SCRATCH_ALIGNMENT = 16  # the widest element
 
-# Called with verified bytes and their position in the chunk. They are valid only during the call.
-Consumer = Callable[[int, memoryview], None]
 
-
-class Wanted(NamedTuple):
-    """Bytes `start` to `stop` of a chunk, and where they go: into memory, to a consumer, or nowhere."""
-
-    pieces: list[PlacedPiece]
-    start: int
-    stop: int
-    sink: memoryview | Consumer | None
+class PlacedPiece(NamedTuple):
+    file: ShardFile
+    offset: int  # in the file
+    piece: Piece
 
 
 class _Segment(NamedTuple):
@@ -37,21 +30,17 @@ class _Segment(NamedTuple):
     piece: Piece | None  # None for the header
     start: int  # in the piece
     direct: memoryview | None  # whole blocks that are read straight into place
-    wanted: Wanted | None
+    wanted: ChunkRead | None
 
 
 def read_ranges(
-    checkpoint: Checkpoint, wanted: Iterable[Wanted], headers: Iterable[ShardFile] = (), *, once: bool = False
+    folder: Store, reads: Iterable[tuple[ChunkRead, list[PlacedPiece]]], headers: Iterable[ShardFile]
 ) -> int:
-    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read.
-
-    `once` says that these bytes will not be read again soon, so they need not be cached.
-    """
-    folder = checkpoint.folder.without_caching() if once else checkpoint.folder
+    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read."""
     files = {file.name: (file, [_Segment(0, file.header_size, None, 0, None, None)]) for file in headers}
-    for item in wanted:
-        for placed in item.pieces:
-            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(item, placed))
+    for wanted, pieces in reads:
+        for placed in pieces:
+            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(wanted, placed))
     total = sum(segment.size for _, segments in files.values() for segment in segments)
     limit = min(folder.read_bytes, max(_SCRATCH_BYTES, total // (2 * folder.readers)))  # every reader stays busy
     batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments, limit)]
@@ -59,13 +48,13 @@ def read_ranges(
 
     def read(job: tuple[ShardFile, list[_Segment]]) -> None:
         with scratch.borrow() as buffer:
-            _read_batch(checkpoint, folder, *job, buffer)
+            _read_batch(folder, *job, buffer)
 
-    map_parallel(read, batches, checkpoint.folder.readers)
+    folder.runtime.map(read, batches, folder.readers)
     return total
 
 
-def _segments(wanted: Wanted, placed: PlacedPiece) -> Iterator[_Segment]:
+def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_Segment]:
     piece, block = placed.piece, placed.piece.block
     start, stop = max(wanted.start - piece.start, 0), min(wanted.stop - piece.start, piece.size)
     if start >= stop:
@@ -103,9 +92,7 @@ def _room(segment: _Segment) -> int:
     return round_up(segment.size, _SCRATCH_ALIGNMENT) if segment.direct is None else 0
 
 
-def _read_batch(
-    checkpoint: Checkpoint, folder: Store, file: ShardFile, batch: list[_Segment], scratch: memoryview
-) -> None:
+def _read_batch(folder: Store, file: ShardFile, batch: list[_Segment], scratch: memoryview) -> None:
     buffers = []
     for segment in batch:
         buffers.append(scratch[: segment.size] if segment.direct is None else segment.direct)
@@ -113,9 +100,9 @@ def _read_batch(
     try:
         size = folder.read_into(file.name, batch[0].offset, buffers)
     except MissingFileError:
-        raise checkpoint.damaged(file.name, "is missing") from None
+        raise CorruptCheckpointError(f"{folder.url_of(file.name)} is missing.") from None
     if size != file.size:
-        raise checkpoint.damaged(file.name, f"has {size} bytes instead of {file.size}")
+        raise CorruptCheckpointError(f"{folder.url_of(file.name)} has {size} bytes instead of {file.size}.")
     damaged = {
         segment.piece.key if segment.piece else "the header": None
         for segment, data in zip(batch, buffers, strict=True)
@@ -124,7 +111,7 @@ def _read_batch(
         )
     }
     if damaged:
-        raise checkpoint.damaged(file.name, f"does not match its checksums in {some(damaged)}")
+        raise CorruptCheckpointError(f"{folder.url_of(file.name)} does not match its checksums in {some(damaged)}.")
     for segment, data in zip(batch, buffers, strict=True):
         wanted = segment.wanted
         if segment.direct is None and segment.piece and wanted and wanted.sink is not None:

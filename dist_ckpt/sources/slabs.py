@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box, boxes_of_range
-from dist_ckpt.sources.ranges import Wanted, read_ranges
+from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
 from dist_ckpt.storage.buffers import MIB
 
 SLAB_BYTES = 16 * MIB
@@ -34,7 +33,7 @@ class Slab(NamedTuple):
     data: np.ndarray  # the tensor's next row-major bytes
 
 
-def read_slabs(checkpoint: Checkpoint, tensors: Iterable[StoredTensor]) -> Iterator[Slab]:
+def read_slabs(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterator[Slab]:
     """The tensors' bytes in order. Where they are cut depends on shape and dtype alone, never on the layout."""
     batch: list[tuple[Slab, Box]] = []
     size = 0
@@ -58,25 +57,22 @@ def _boxes(tensor: StoredTensor) -> Iterator[Box]:
         yield from boxes_of_range(tensor.shape, start, min(total, start + step))
 
 
-def _fill(checkpoint: Checkpoint, batch: list[tuple[Slab, Box]]) -> list[Slab]:
+def _fill(checkpoint: Readable, batch: list[tuple[Slab, Box]]) -> list[Slab]:
     chunks = [(slab, box, chunk) for slab, box in batch for chunk in slab.tensor.grid.chunks_in(box)]
-    checkpoint.fetch_receipts(slab.tensor.owners[chunk] for slab, _, chunk in chunks)
     wanted, scattered = [], []
     for (_, tensor, data), box, chunk in chunks:
         whole, width = tensor.grid.box(chunk), ITEM_SIZES[tensor.dtype]
         common = box.overlap(whole)
         assert common is not None
         # A slab is one run of the tensor's elements, so its part of a chunk is one run of the chunk's.
-        start, stop = common.within(whole).flat_range(whole.sizes)
         first, last = common.within(box).flat_range(box.sizes)
         sink = data[first * width : last * width]
         if last - first != common.elements:
             sink = np.empty(common.elements * width, np.uint8)
             part = tuple(slice(offset, offset + size) for offset, size in zip(*common.within(box), strict=True))
             scattered.append((data.view(f"V{width}").reshape(box.sizes)[part], sink))
-        pieces = checkpoint.pieces(tensor, chunk, whole.elements * width)
-        wanted.append(Wanted(pieces, start * width, stop * width, sink.data))
-    read_ranges(checkpoint, wanted)
+        wanted.append(ChunkRead.covering(tensor, chunk, whole.sizes, common.within(whole))._replace(sink=sink.data))
+    checkpoint.read(wanted)
     for target, source in scattered:
         target[...] = source.view(target.dtype).reshape(target.shape)
     return [slab for slab, _ in batch]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StepMismatchError, some
-from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.events import Progress
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.names import receipt_name
 from dist_ckpt.format.receipt import ShardFile
-from dist_ckpt.format.shards import FILE_BYTES, find_damage
+from dist_ckpt.format.shards import find_damage
 from dist_ckpt.format.tree import tensor_nodes
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
-from dist_ckpt.storage.buffers import MIB, BufferPool, allocate
-from dist_ckpt.threads import map_parallel
-
-Progress = Callable[[int], object]
+from dist_ckpt.storage.buffers import BufferPool
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,8 @@ class Damage:
         return self.problem + (f" Affected: {some(self.tensors)}." if self.tensors else "")
 
 
-def file_buffers() -> BufferPool:
-    return BufferPool(FILE_BYTES + MIB)
-
-
-def room_for(file: ShardFile, buffer: memoryview) -> memoryview:
-    return buffer[: file.size] if file.size <= len(buffer) else allocate(file.size)
+def buffers_for(files: Iterable[tuple[int, ShardFile]]) -> BufferPool:
+    return BufferPool(max((file.size for _, file in files), default=0))
 
 
 def read_and_check(folder: Store, rank: int, file: ShardFile, buffer: memoryview) -> Damage | None:
@@ -62,23 +56,23 @@ def verify(checkpoint: Checkpoint, *, read_data: bool = True, progress: Progress
             return Damage(receipt_name(rank), rank, str(error))
         return None
 
-    by_rank = map_parallel(check_receipt, range(checkpoint.summary.world_size), folder.readers)
+    by_rank = folder.runtime.map(check_receipt, range(checkpoint.summary.world_size), folder.readers)
     found = [damage for damage in by_rank if damage] or _check_coverage(checkpoint)
     files = [(rank, file) for rank, bad in enumerate(by_rank) if not bad for file in checkpoint.receipt(rank).files]
     sizes = {} if read_data else folder.sizes()
-    buffers = file_buffers()
+    buffers = buffers_for(files)
 
     def check_file(item: tuple[int, ShardFile]) -> Damage | None:
         rank, file = item
         if sizes.get(file.name) == file.size:
             return None
         with buffers.borrow() as buffer:
-            damage = read_and_check(folder, rank, file, room_for(file, buffer))
+            damage = read_and_check(folder, rank, file, buffer[: file.size])
         if progress:
             progress(file.size)
         return damage
 
-    return found + [damage for damage in map_parallel(check_file, files, folder.writers) if damage]
+    return found + [damage for damage in folder.runtime.map(check_file, files, folder.writers) if damage]
 
 
 def _check_coverage(checkpoint: Checkpoint) -> list[Damage]:

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from dist_ckpt.transfer.host import ranks_on_this_host
 from dist_ckpt.format.layout import Box, boxes_of_range
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, new_tensor, part_of, tensor_over
-from dist_ckpt.storage.buffers import MIB, copy_bytes
-from dist_ckpt.threads import map_parallel
-
-_JOB_BYTES = 16 * MIB
 
 
 def boxes_in(
@@ -39,25 +33,6 @@ def bytes_of(tensor: torch.Tensor, start: int, size: int) -> memoryview:
     memory = memory_of(new_tensor((size,), torch.uint8, torch.device("cpu")))
     copy_out(tensor, start, memory)
     return memory
-
-
-def copy_all(pairs: Sequence[tuple[memoryview, memoryview]]) -> None:
-    """Copy (target, source) pairs on as many threads as this rank has cores."""
-    jobs: list[list[tuple[memoryview, memoryview]]] = []
-    room = 0
-    for target, source in pairs:
-        for start in range(0, len(source), _JOB_BYTES):
-            if room <= 0:
-                jobs.append([])
-                room = _JOB_BYTES
-            jobs[-1].append((target[start : start + _JOB_BYTES], source[start : start + _JOB_BYTES]))
-            room -= len(jobs[-1][-1][1])
-
-    def run(job: list[tuple[memoryview, memoryview]]) -> None:
-        for target, source in job:
-            copy_bytes(target, source)
-
-    map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
 
 
 def synchronize(tensors: Sequence[torch.Tensor]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError, some
-from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key, split_key
+from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import registry, rng
 from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
@@ -124,7 +124,7 @@ def is_chosen(key: str, only: Collection[str] | None) -> bool:
     return only is None or any(is_under(key, name) for name in only)
 
 
-def unused_names(checkpoint: Checkpoint, source: Source, only: Collection[str] | None) -> set[str]:
+def unused_names(checkpoint: Readable, source: Source, only: Collection[str] | None) -> set[str]:
     """What the checkpoint has and this rank has no place for. Another rank may."""
     objects, findings = checkpoint.contents.objects, source.findings
     unused = {key for key in objects if is_chosen(key, only) and key not in findings.used}

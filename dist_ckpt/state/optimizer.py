@@ -10,9 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.sources.checkpoint import StoredTensor
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
 from dist_ckpt.state.capture import Capture, Role

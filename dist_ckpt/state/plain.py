@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from dist_ckpt.errors import StateMismatchError
-from dist_ckpt.sources.checkpoint import StoredTensor
 from dist_ckpt.format.tree import Tree, tensor_nodes
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.registry import attributes_of

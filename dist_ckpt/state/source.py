@@ -12,8 +12,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, UnsupportedStateError
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.tree import Tree, tensor_nodes
+from dist_ckpt.sources.readable import Readable, StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity
 from dist_ckpt.state.decode import decode
@@ -56,7 +56,7 @@ class Findings:
 
 
 class Source:
-    def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int, allow_cast: bool) -> None:
+    def __init__(self, checkpoint: Readable, rank: int, world_size: int, allow_cast: bool) -> None:
         self.checkpoint, self.rank, self.world_size, self.allow_cast = checkpoint, rank, world_size, allow_cast
         self.resized = world_size != checkpoint.summary.world_size
         self.findings = Findings()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from dist_ckpt.errors import StateMismatchError, some
-from dist_ckpt.sources.checkpoint import StoredTensor
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors, is_stateful
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.source import Source

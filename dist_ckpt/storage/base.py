@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from typing import TypeVar
 
+from dist_ckpt import threads
 from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFileError, StorageError
-from dist_ckpt.storage import threads
+from dist_ckpt.runtime import Runtime
 from dist_ckpt.storage.buffers import MIB, copy_bytes
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Store(ABC):
     writers = 4
     readers = 4
     read_bytes = 8 * MIB  # the most to ask for in one request
+    runtime = Runtime()
     _fills_cache = True
 
     def __init__(self, prefix: str, root: str, deadline: float) -> None:
@@ -103,7 +105,7 @@ class Store(ABC):
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply a function that reads a small file or two from this store to each item."""
-        return threads.map_parallel(function, items, self.readers)
+        return self.runtime.map(function, items, self.readers)
 
     def put(self, path: str, data: bytes) -> None:
         self.write(path, [memoryview(data)], len(data))

@@ -6,38 +6,17 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError, UsageError
-from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.events import Progress
+from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, seal
 from dist_ckpt.format.names import MANIFEST, PINS, generation_path, receipt_name
 from dist_ckpt.format.receipt import ShardFile
 from dist_ckpt.run import commit, pins
-from dist_ckpt.run.catalog import Catalog, Entry
-from dist_ckpt.run.generations import Claim, read_claim
-from dist_ckpt.run.history import line_of
-from dist_ckpt.run.retention import Keep, surplus
-from dist_ckpt.sources.verify import Progress, file_buffers, read_and_check, room_for
+from dist_ckpt.run.entry import read_entry
+from dist_ckpt.run.run import Run
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.verify import buffers_for, read_and_check
 from dist_ckpt.storage import Store
-from dist_ckpt.threads import map_parallel
-
-
-def missing_from(source: Catalog, target: Catalog, keep: Keep) -> list[Entry]:
-    """The source's commits, newest first, that the target lacks and would keep."""
-    ours = [entry for entry in source.entries() if entry.committed]
-    theirs = {entry.id: entry for entry in target.entries() if entry.committed}
-    both = sorted({**theirs, **{entry.id: entry for entry in ours}}.values(), key=lambda e: e.id, reverse=True)
-    unwanted = {entry.id for entry in surplus(both, line_of(both), keep)} - pins.Marks(source.run).pinned
-    missing = []
-    for entry in ours:
-        there = theirs.get(entry.id)
-        if there and entry.summary and there.summary and there.summary != entry.summary:
-            raise _two_jobs(source.run, target.run, entry.id.generation)
-        if entry.id not in unwanted and (there is None or (entry.summary and _is_damaged(there))):
-            missing.append(entry)
-    return missing
-
-
-def _is_damaged(entry: Entry) -> bool:
-    return isinstance(entry.error, CorruptCheckpointError)
 
 
 @contextlib.contextmanager
@@ -48,12 +27,12 @@ def copying(checkpoint: Checkpoint, source: Store | None, target: Store, owner: 
     if not target.create(generation_path(summary.generation), seal(claim)):
         theirs = read_claim(target, summary.generation)
         if theirs is not None and theirs != claim:
-            raise _two_jobs(source or checkpoint.folder, target, summary.generation)
+            raise two_jobs(source or checkpoint.folder, target, summary.generation)
     with contextlib.ExitStack() as held:
-        held.enter_context(pins.lease(target, summary.id, "hold", owner))
+        held.enter_context(pins.marking(target, summary.id, "hold", owner))
         if source is not None:
             with contextlib.suppress(StorageError):  # a read-only source can still be copied
-                held.enter_context(pins.lease(source, summary.id, "hold", owner))
+                held.enter_context(pins.marking(source, summary.id, "hold", owner))
             pins.require_present(source, summary.id)
         yield target.child(summary.id.folder)
 
@@ -71,14 +50,15 @@ def copy_ranks(
     ranks = list(ranks)
     checkpoint.fetch_receipts(ranks)
     present = folder.sizes()
-    buffers = file_buffers()
+    files = [(rank, file) for rank in ranks for file in checkpoint.receipt(rank).files]
+    buffers = buffers_for(files)
 
     def copy_file(item: tuple[int, ShardFile]) -> int:
         rank, file = item
         if cancelled():
             raise StorageError(f"The copy to {folder.url} was stopped before it finished.")
         with buffers.borrow() as buffer:
-            data = room_for(file, buffer)
+            data = buffer[: file.size]
             needed = present.get(file.name) != file.size or read_and_check(folder, rank, file, data) is not None
             if needed:
                 if damage := read_and_check(checkpoint.folder, rank, file, data):
@@ -99,11 +79,10 @@ def copy_ranks(
             raise StorageError(f"The copy did not arrive whole: {folder.url_of(name)} differs from its source.")
         return len(data)
 
-    files = [(rank, file) for rank in ranks for file in checkpoint.receipt(rank).files]
-    written = sum(map_parallel(copy_file, files, workers))
+    written = sum(folder.runtime.map(copy_file, files, workers))
     if written:
         folder.sync()
-    return written + sum(map_parallel(copy_receipt, ranks, workers))
+    return written + sum(folder.runtime.map(copy_receipt, ranks, workers))
 
 
 def unfinished_ranks(checkpoint: Checkpoint, visible: dict[str, int]) -> list[int]:
@@ -122,15 +101,15 @@ def publish_copy(checkpoint: Checkpoint, folder: Store) -> None:
     visible = folder.sizes()
     if unfinished_ranks(checkpoint, visible):
         raise StorageError(f"Files vanished from {folder.url} during the copy.")
-    if MANIFEST in visible and _is_damaged(Run(folder.parent()).entry(checkpoint.summary.id)):
+    if MANIFEST in visible and read_entry(folder.parent(), checkpoint.summary.id).is_damaged:
         folder.delete(MANIFEST)
     commit.publish(folder, checkpoint.manifest_bytes)
 
 
-def copy_pins(source: Store, target: Catalog) -> None:
-    for found in pins.Marks(source).pinned - pins.Marks(target.run).pinned:
+def copy_pins(source: Store, target: Run) -> None:
+    for found in sorted(pins.Marks(source).pinned - pins.Marks(target.store).pinned):
         if target.entry(found).committed:
-            target.run.put(f"{PINS}/{found.folder}", b"")
+            target.store.put(f"{PINS}/{found.folder}", b"")
 
 
 def _holds(folder: Store, name: str, data: bytes) -> bool:
@@ -140,7 +119,7 @@ def _holds(folder: Store, name: str, data: bytes) -> bool:
         return False
 
 
-def _two_jobs(source: Store, target: Store, generation: int) -> UsageError:
+def two_jobs(source: Store, target: Store, generation: int) -> UsageError:
     return UsageError(
         f"Generation {generation} was written by one job in {source.url} and by another in {target.url}: their "
         "histories have parted and must not be mixed. Copy to a new location."

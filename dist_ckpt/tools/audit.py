@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, MissingFileError, StepMismatchError
-from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.events import Meter
 from dist_ckpt.format.names import MANIFEST, CheckpointId
-from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
-from dist_ckpt.run.choose import is_deleted, require_step, with_entry
+from dist_ckpt.run.entry import Entry, is_deleted
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import with_entry
+from dist_ckpt.run.view import Which
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.slabs import as_numbers, read_slabs
-from dist_ckpt.sources.verify import Damage, Progress, verify
+from dist_ckpt.sources.verify import Damage, verify
 from dist_ckpt.storage import Store
-
-# Given a label and a count of bytes, shows a piece of work for as long as its block runs.
-Meter = Callable[[str, int], contextlib.AbstractContextManager[Progress]]
 
 
 @dataclass
@@ -39,32 +39,27 @@ class Verdict:
     unreadable: str | None = None
 
 
-def audit_one(location: Store, which: str | int, meter: Meter, *, finite: bool = False) -> Verdict:
-    if not is_checkpoint_folder(location):
-        return with_entry(location, which, lambda entry: audit_entry(entry, meter, finite=finite))
-    named = CheckpointId.parse(location.name)
-
-    def open_checkpoint() -> Checkpoint:
-        checkpoint = Checkpoint(location)
-        require_step(location, checkpoint.summary.step, which)
-        return checkpoint
-
-    return _audit(Verdict(named.step if named else None, location.url), location, open_checkpoint, meter, finite)
+def audit_one(run: Run, which: Which, meter: Meter, *, finite: bool = False) -> Verdict:
+    if not run.is_one_checkpoint():
+        return with_entry(run, which, lambda entry: _audit_entry(entry, meter, finite))
+    named = CheckpointId.parse(run.store.name)
+    verdict = Verdict(named.step if named else None, run.url)
+    return _audit(verdict, run.store, lambda: with_entry(run, which, Entry.open), meter, finite)
 
 
-def audit_all(location: Store, meter: Meter, *, finite: bool = False) -> Iterator[Verdict]:
+def audit_all(run: Run, meter: Meter, *, finite: bool = False) -> Iterator[Verdict]:
     """Oldest first, leaving out what a live job deletes meanwhile."""
     audited = False
-    for entry in [] if is_checkpoint_folder(location) else Run(location).entries()[::-1]:
+    for entry in run.entries()[::-1]:
         if entry.committed:
             with contextlib.suppress(MissingFileError):
-                yield audit_entry(entry, meter, finite=finite)
+                yield _audit_entry(entry, meter, finite)
                 audited = True
     if not audited:
-        yield audit_one(location, "latest", meter, finite=finite)
+        yield audit_one(run, "latest", meter, finite=finite)
 
 
-def audit_entry(entry: Entry, meter: Meter, *, finite: bool = False) -> Verdict:
+def _audit_entry(entry: Entry, meter: Meter, finite: bool) -> Verdict:
     """`MissingFileError` if the checkpoint is deleted meanwhile."""
     return _audit(Verdict(entry.id.step, entry.folder.url), entry.folder, entry.open, meter, finite)
 

@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.events import Meter
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
-from dist_ckpt.sources import contents
-from dist_ckpt.events import Meter
 from dist_ckpt.run.provenance import config_changes
+from dist_ckpt.sources import contents
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.sources.slabs import as_numbers, read_slabs
 
 _LONGEST_TEXT = 60

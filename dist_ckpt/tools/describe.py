@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.sources import contents
+from dist_ckpt.sources.checkpoint import Checkpoint
 
 
 def describe(checkpoint: Checkpoint, only: Collection[str] = ()) -> dict[str, Any]:

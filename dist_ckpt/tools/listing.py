@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
-from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run import pins
-from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
-from dist_ckpt.run.choose import require_run, run_around
-from dist_ckpt.run.history import History, line_of
-from dist_ckpt.storage import Store
+from dist_ckpt.run.entry import Entry
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.view import ALL, RunView
 
 
 class Listed(NamedTuple):
@@ -19,43 +17,37 @@ class Listed(NamedTuple):
     marks: list[str]
 
 
-def list_checkpoints(location: Store) -> list[Listed]:
+def list_checkpoints(location: Run) -> list[Listed]:
     """Oldest first, from the manifests alone."""
-    if not is_checkpoint_folder(location):
-        require_run(location)
+    if not location.is_one_checkpoint():
+        location.require_written()
         return _list_run(location)
-    if around := run_around(location):
+    if around := location.around():
         return [listed for listed in _list_run(around[0]) if listed.entry.id == around[1]]
-    summary = Checkpoint(location).summary
-    return [Listed(Entry(summary.id, location, summary), [])]
+    return [Listed(entry, []) for entry in location.view().entries]
 
 
-def _list_run(run: Store) -> list[Listed]:
-    catalog = Run(run)
-    entries = catalog.entries()
-    commits = [entry for entry in entries if entry.committed]
-    line, best, pinned = line_of(commits), _best(catalog), pins.Marks(run).pinned
+def _list_run(run: Run) -> list[Listed]:
+    view = run.view(ALL)
+    best, pinned = _best(view), pins.Marks(run.store).pinned
 
     def marks(entry: Entry) -> list[str]:
-        is_damaged = isinstance(entry.error, CorruptCheckpointError)
         applies = {
-            "latest": entry.committed and entry is commits[0],
+            "latest": entry.committed and entry is view.commits[0],
             "best": entry.id == best,
             "pinned": entry.id in pinned,
-            "abandoned": entry.committed and entry.id not in line,
+            "abandoned": entry.committed and entry.id not in view.line,
             "incomplete": not entry.committed,
-            "damaged": is_damaged,
-            "unreadable": entry.error is not None and not is_damaged,
+            "damaged": entry.is_damaged,
+            "unreadable": entry.error is not None and not entry.is_damaged,
         }
         return [mark for mark, holds in applies.items() if holds]
 
-    return [Listed(entry, marks(entry)) for entry in reversed(entries)]
+    return [Listed(entry, marks(entry)) for entry in reversed(view.entries)]
 
 
-def _best(catalog: Catalog) -> CheckpointId | None:
+def _best(view: RunView) -> CheckpointId | None:
     try:
-        return next((entry.id for entry in History([catalog]).candidates("best")), None)
-    except StorageError:
-        raise
+        return next((entry.id for entry in view.candidates("best")), None)
     except CheckpointError:  # the run has no best, or damage hides which it is
         return None

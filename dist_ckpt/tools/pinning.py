@@ -1,72 +1,25 @@
-"""Pruning and pinning from outside the job, which may be running."""
+"""Pinning from outside the job, which may be running."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
-
-from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError, UsageError
-from dist_ckpt.format.names import CheckpointId, is_own_file
+from dist_ckpt.errors import CheckpointNotFoundError, UsageError
+from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run import pins
-from dist_ckpt.tools.audit import Meter, audit_entry
-from dist_ckpt.run.catalog import Catalog, Entry, is_checkpoint_folder
-from dist_ckpt.run.choose import require_run, require_step, run_around, with_entry
-from dist_ckpt.run.retention import Keep, choose_deletions, delete_entry
-from dist_ckpt.storage import Store
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import with_entry
+from dist_ckpt.run.view import Which
 
 _PIN_ATTEMPTS = 5
 
 
-class Pruned(NamedTuple):
-    entry: Entry
-    bytes: int
-
-
-def prune(
-    catalog: Catalog, keep: Keep, meter: Meter, *, dry_run: bool = False, sound: Collection[CheckpointId] = ()
-) -> Iterator[Pruned]:
-    """Delete what `keep` lets go, oldest first, once the latest is verified. `sound` ones have just been."""
-    run = catalog.run
-    if is_checkpoint_folder(run):
-        raise UsageError(f"{run.url} is one checkpoint, and only a run can be pruned. Give the run's folder.")
-    require_run(run)
-    doomed = choose_deletions(catalog, keep)
-    if any(entry.committed for entry in doomed):
-        with_entry(run, "latest", lambda latest: None if latest.id in sound else _require_sound(latest, meter))
-        # That took time. Only what was surplus before it, and still is, may go.
-        before = {entry.id for entry in doomed}
-        doomed = [entry for entry in choose_deletions(catalog, keep) if entry.id in before]
-    if not dry_run:
-        pins.drop_dead_marks(run, pins.Marks(run), None)
-    for entry in doomed:
-        freed = _size_of(entry) if dry_run else delete_entry(catalog, entry)
-        if freed is not None:
-            yield Pruned(entry, freed)
-
-
-def _require_sound(latest: Entry, meter: Meter) -> None:
-    verdict = audit_entry(latest, meter)
-    if verdict.unreadable:
-        raise FormatVersionError(f"Nothing was deleted. {verdict.unreadable}")
-    if verdict.damage:
-        raise CorruptCheckpointError(
-            f"Nothing was deleted, because the latest checkpoint is damaged: {verdict.damage[0]} "
-            "Prune again once the job has saved a sound one."
-        )
-
-
-def _size_of(entry: Entry) -> int | None:
-    return sum(size for name, size in entry.folder.sizes().items() if is_own_file(name)) or None
-
-
-def pin(location: Store, which: str | int) -> tuple[Store, CheckpointId]:
+def pin(location: Run, which: Which) -> tuple[Run, CheckpointId]:
     """Returns the run and what is now pinned in it."""
     attempts_left = _PIN_ATTEMPTS
     while True:
         run, found = _locate(location, which)
         attempts_left -= 1
         try:
-            pins.pin(run, found)
+            pins.pin(run.store, found)
         except CheckpointNotFoundError:  # retention came first, and "latest" or "best" now means another
             if isinstance(which, int) or run is not location or not attempts_left:
                 raise
@@ -74,24 +27,25 @@ def pin(location: Store, which: str | int) -> tuple[Store, CheckpointId]:
             return run, found
 
 
-def unpin(location: Store, which: str | int) -> tuple[Store, list[CheckpointId]]:
+def unpin(location: Run, which: Which) -> tuple[Run, list[CheckpointId]]:
     """Returns the run and the pins removed. A step stands for each of its saves, even those that are gone."""
     run, chosen = location, []
-    if isinstance(which, int) and not is_checkpoint_folder(location):
-        chosen = sorted(found for found in pins.Marks(run).pinned if found.step == which)
+    if isinstance(which, int) and not location.is_one_checkpoint():
+        chosen = sorted(found for found in pins.Marks(run.store).pinned if found.step == which)
     if not chosen:
         run, found = _locate(location, which)
-        chosen = [found] if found in pins.Marks(run).pinned else []
+        chosen = [found] if found in pins.Marks(run.store).pinned else []
     for found in chosen:
-        pins.unpin(run, found)
+        pins.unpin(run.store, found)
     return run, chosen
 
 
-def _locate(location: Store, which: str | int) -> tuple[Store, CheckpointId]:
-    if not is_checkpoint_folder(location):
+def _locate(location: Run, which: Which) -> tuple[Run, CheckpointId]:
+    if not location.is_one_checkpoint():
         return location, with_entry(location, which, lambda entry: entry.id)
-    around = run_around(location)
+    around = location.around()
     if around is None:
         raise UsageError(f"{location.url} is not part of a run, so no retention applies to it and it takes no pin.")
-    require_step(location, around[1].step, which)
+    if isinstance(which, int) and which != around[1].step:
+        raise CheckpointNotFoundError(f"{location.url} is step {around[1].step}, not step {which}.")
     return around

@@ -6,20 +6,20 @@ import msgspec
 import torch
 import xxhash
 
-from dist_ckpt.state.copying import bytes_of
-from dist_ckpt.transfer.plan import Orders
 from dist_ckpt.format.layout import boxes_of_range
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.copying import bytes_of
 from dist_ckpt.state.tensors import as_bits, memory_of, part_of
 from dist_ckpt.storage.buffers import MIB
+from dist_ckpt.transfer.plan import Assignment
 
 _SAMPLE_ELEMENTS = 1024
 _STRIDE_BYTES = 16 * MIB
 
 
-def digests_of(capture: Capture, orders: Orders, *, thorough: bool) -> bytes:
+def digests_of(capture: Capture, assignment: Assignment, *, thorough: bool) -> bytes:
     """Replicas are hashed whole when `thorough`; otherwise a sample of each catches ones that have drifted apart."""
-    tensors = [tensor for key, tensor in capture.tensors.items() if key in orders.compared_tensors]
+    tensors = [tensor for key, tensor in capture.tensors.items() if key in assignment.compared_tensors]
     digests = [b"\0" * 8] * len(tensors)
     on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
     for index, (role, dtype, (local, shape, parts)) in enumerate(tensors):
@@ -36,7 +36,7 @@ def digests_of(capture: Capture, orders: Orders, *, thorough: bool) -> bytes:
         memory = memory_of(torch.cat(list(samples.values())).cpu())  # one transfer for all
         for index, sample in samples.items():
             digests[index], memory = xxhash.xxh3_64_digest(memory[: len(sample)]), memory[len(sample) :]
-    trees = (value.tree for key, value in capture.values.items() if key in orders.compared_values)
+    trees = (value.tree for key, value in capture.values.items() if key in assignment.compared_values)
     return b"".join([*digests, *(xxhash.xxh3_64_digest(msgspec.json.encode(tree)) for tree in trees)])
 
 

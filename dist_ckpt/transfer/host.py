@@ -1,12 +1,18 @@
-"""This rank's part of the machine."""
+"""This rank's part of the machine: its memory and its cores."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+
+from dist_ckpt.storage.buffers import MIB, copy_bytes
+from dist_ckpt.threads import map_parallel
+
+_JOB_BYTES = 16 * MIB
 
 
 def ranks_on_this_host() -> int:
@@ -25,6 +31,25 @@ def spare_host_bytes() -> float:
                 cache = _table(folder / "memory.stat")["inactive_file"]
                 spare = min(spare, int((folder / limit).read_text()) - int((folder / used).read_text()) + cache)
     return spare / ranks_on_this_host()
+
+
+def copy_all(pairs: Sequence[tuple[memoryview, memoryview]]) -> None:
+    """Copy (target, source) pairs on as many threads as this rank has cores."""
+    jobs: list[list[tuple[memoryview, memoryview]]] = []
+    room = 0
+    for target, source in pairs:
+        for start in range(0, len(source), _JOB_BYTES):
+            if room <= 0:
+                jobs.append([])
+                room = _JOB_BYTES
+            jobs[-1].append((target[start : start + _JOB_BYTES], source[start : start + _JOB_BYTES]))
+            room -= len(jobs[-1][-1][1])
+
+    def run(job: list[tuple[memoryview, memoryview]]) -> None:
+        for target, source in job:
+            copy_bytes(target, source)
+
+    map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
 
 
 def _cgroup_folders() -> list[Path]:

@@ -6,29 +6,28 @@ from collections.abc import Sequence
 
 import torch
 
-from dist_ckpt.state.copying import copy_all, synchronize
-from dist_ckpt.transfer.host import ranks_on_this_host, spare_host_bytes
 from dist_ckpt.dcp.reader import Action, Read, read_tensors
-from dist_ckpt.engine.staging import Staging
 from dist_ckpt.errors import StorageError
-from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.dtypes import ITEM_SIZES
+from dist_ckpt.sources.readable import Readable
+from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.source import Request
-from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, tensor_over, torch_dtype
-from dist_ckpt.storage.buffers import round_up
+from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, torch_dtype
+from dist_ckpt.transfer.host import copy_all, ranks_on_this_host, spare_host_bytes
+from dist_ckpt.transfer.snapshot import Snapshot
 
 
-class Transfer:
+class Intake:
     """Live tensors go through a host copy. With `two_passes` they are verified first and read in place later."""
 
     def __init__(
-        self, checkpoint: Checkpoint, requests: Sequence[Request], staging: Staging, two_passes: bool | None
+        self, checkpoint: Readable, requests: Sequence[Request], snapshot: Snapshot, two_passes: bool | None
     ) -> None:
-        self._checkpoint, self._staging = checkpoint, staging
+        self._checkpoint, self._snapshot = checkpoint, snapshot
         self._new = [request for request in requests if not request.live]
         self._live = [request for request in requests if request.live and request.held.local.numel()]
-        self._sizes = [request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live]
-        needed = sum(self._sizes) + sum(request.held.local.nbytes for request in self._new if request.held.local.is_cpu)
+        needed = sum(request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live)
+        needed += sum(request.held.local.nbytes for request in self._new if request.held.local.is_cpu)
         self._two_passes = needed > spare_host_bytes() / 2 if two_passes is None else two_passes
         self._copies: list[torch.Tensor] = []
         self.bytes_read = 0
@@ -38,11 +37,10 @@ class Transfer:
         if self._two_passes:
             reads += [Read(request.stored, request.held, Action.VERIFY) for request in self._live]
         else:
-            memory = self._staging.host_memory(sum(round_up(size, 64) for size in self._sizes))
-            for (stored, held, _), size in zip(self._live, self._sizes, strict=True):
-                self._copies.append(tensor_over(memory[:size], torch_dtype(stored.dtype), held.local.shape))
-                reads.append(Read(stored, held._replace(local=self._copies[-1])))
-                memory = memory[round_up(size, 64) :]
+            forms = [(torch_dtype(stored.dtype), held.local.shape) for stored, held, _ in self._live]
+            self._copies = self._snapshot.tensors(forms)
+            copied = zip(self._live, self._copies, strict=True)
+            reads += [Read(stored, held._replace(local=copy)) for (stored, held, _), copy in copied]
         synchronize([request.held.local for request in self._new])
         # The page cache pays off only if the bytes are read again: in a second pass, or by this host's other ranks.
         on_host = ranks_on_this_host() * sum(read.held.local.nbytes for read in reads)
@@ -50,7 +48,7 @@ class Transfer:
         try:
             self.bytes_read += read_tensors(self._checkpoint, reads, audited, once=once)
         except StorageError:
-            self._staging.release()  # a read that timed out may still write to it
+            self._snapshot.release()  # a read that timed out may still write to it
             raise
 
     def overwrite_live(self) -> None:
@@ -68,7 +66,7 @@ class Transfer:
                         copy_into(target, copy)
             copy_all(flat)
             self._copies = []
-            self._staging.rest()
+            self._snapshot.rest()
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
         torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
         synchronize([request.held.local for request in (*self._live, *self._new)])

@@ -1,4 +1,4 @@
-"""Work that is done once for a step, across restarts, with each rank taking a slice."""
+"""One rank's side of a milestone: the user's functions, and their results as trees."""
 
 from __future__ import annotations
 
@@ -11,94 +11,64 @@ from typing import Any
 
 import torch
 
-from dist_ckpt.state.copying import bytes_of
-from dist_ckpt.engine.ranks import Ranks, by_rank
-from dist_ckpt.errors import StorageError, UsageError
-from dist_ckpt.events import log
+from dist_ckpt.errors import UsageError
 from dist_ckpt.format.tree import TAG, Tree
-from dist_ckpt.run import milestones
-from dist_ckpt.run.generations import check_fence
-from dist_ckpt.run.job import Job
-from dist_ckpt.run.provenance import current_provenance, flatten_config
+from dist_ckpt.protocol.milestone import MilestoneWork
+from dist_ckpt.run.milestones import check_name
+from dist_ckpt.state.copying import bytes_of
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.encode import Encoder
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.state.sharding import held_by_rank
 from dist_ckpt.state.tensors import DTYPE_NAMES, tensor_over, torch_dtype
-from dist_ckpt.storage import Store
 
 Files = Mapping[str, "bytes | os.PathLike[str]"]
 
 
 @dataclass(frozen=True)
 class Milestone:
-    results: list[Any]  # one for each item, in the items' order
-    files: dict[str, str]  # each file's name and where it is stored
-    reused: bool  # whether an earlier job had committed it
+    """What `Checkpointer.milestone` returns. It is the same on all ranks.
+
+    Attributes:
+        results: One result for each item, in the items' order.
+        files: The name of each file that was stored with the results, and its location.
+        reused: Whether the results were read from an earlier commit, so that no work was done now.
+
+    Example:
+        done = ckpt.milestone("eval", step, range(len(dataset)), evaluate)
+        print(sum(done.results) / len(done.results))
+    """
+
+    results: list[Any]
+    files: dict[str, str]
+    reused: bool
 
 
-def run_milestone(
-    ranks: Ranks,
-    job: Callable[[], Job],
-    backup: Store | None,
-    name: str,
-    step: int,
-    items: Sequence[Any],
-    work: Callable[[list[Any]], Iterable[Any]],
-    files: Callable[[list[Any]], Files] | None,
-    provenance: object,
-) -> Milestone:
-    def describe() -> str:
-        milestones.check_name("A milestone's name", name)
-        flatten_config(provenance, "provenance")
-        return f"{name!r} with {len(items)} items"
+@dataclass(frozen=True)
+class UserWork(MilestoneWork):
+    """The user's functions, which must leave the global random generators as they were."""
 
-    def compare(asked: list[str]) -> None:
-        if len(set(asked)) > 1:
-            raise UsageError(f"All ranks must ask for the same milestone: {by_rank(asked)}.")
+    items: Sequence[Any]
+    work: Callable[[list[Any]], Iterable[Any]]
+    files: Callable[[list[Any]], Files] | None
 
-    def look() -> tuple[Tree, dict[str, str]] | None:
-        found = milestones.find_milestone([job().run], name, step, job().line)
-        if found is None and backup is not None:
-            try:
-                found = milestones.find_milestone([backup], name, step, job().line)
-            except StorageError as error:
-                log.warning("The backup could not be searched for the milestone %r. %s", name, error)
-        return _outcome(*found) if found else None
+    def count(self) -> int:
+        return len(self.items)
 
-    def do_slice() -> list[Tree]:
-        mine = [items[index] for index in range(ranks.rank, len(items), ranks.size)]
+    def do(self, name: str, rank: int, size: int) -> list[Tree]:
+        mine = [self.items[index] for index in range(rank, len(self.items), size)]
         with keep_global_rng():
-            results = list(work(mine))
+            results = list(self.work(mine))
         if len(results) != len(mine):
             raise UsageError(f"The work of {name!r} returned {len(results)} results for {len(mine)} items.")
         return [Encoder(_inline_tensor).encode(result, f"A result of {name!r}") for result in results]
 
-    def commit() -> tuple[Tree, dict[str, str]]:
-        trees = [slices[index % ranks.size][index // ranks.size] for index in range(len(items))]
+    def make_files(self, results: list[Tree]) -> dict[str, bytes]:
         with keep_global_rng():
-            made = files(_decoded(trees)) if files else {}
+            made = self.files(decode_results(results)) if self.files else {}
         for file in made:
-            milestones.check_name("A milestone's file", file)
-        contents = {file: data if isinstance(data, bytes) else Path(data).read_bytes() for file, data in made.items()}
-        run, head = job().run, job().head
-        check_fence(run, job().generation)
-        described = flatten_config(provenance, "provenance"), current_provenance()
-        return _outcome(
-            *milestones.commit_milestone(run, name, step, head.id if head else None, trees, contents, *described)
-        )
-
-    slices: list[list[Tree]] = []
-    ranks.agree(describe, compare)
-    earlier = ranks.lead(look)
-    if earlier is None:
-        ranks.agree(do_slice, slices.extend)
-    trees, stored = earlier or ranks.lead(commit)
-    return Milestone(_decoded(trees), stored, reused=earlier is not None)
-
-
-def _outcome(folder: Store, record: milestones.Record) -> tuple[Tree, dict[str, str]]:
-    return record.results, {file: folder.url_of(file) for file in record.files}
+            check_name("A milestone's file", file)
+        return {file: data if isinstance(data, bytes) else Path(data).read_bytes() for file, data in made.items()}
 
 
 def _inline_tensor(tensor: torch.Tensor, key: str) -> Tree:
@@ -116,5 +86,5 @@ def _tensor_from(node: Tree) -> torch.Tensor:
     return tensor_over(memoryview(data), dtype, node["shape"]) if data else torch.empty(node["shape"], dtype=dtype)
 
 
-def _decoded(trees: Tree) -> list[Any]:
+def decode_results(trees: Tree) -> list[Any]:
     return list(decode(trees, "A milestone", _tensor_from))

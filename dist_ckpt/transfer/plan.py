@@ -16,6 +16,7 @@ from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedS
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box, Grid, Layout, Shape, tile
 from dist_ckpt.format.manifest import Contents, ObjectEntry, TensorEntry
+from dist_ckpt.protocol.save import Division
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.storage.buffers import KIB
 
@@ -51,7 +52,7 @@ class Outline(NamedTuple):
         return Outline(msgspec.msgpack.encode(items), msgspec.msgpack.encode(geometries))
 
 
-class Orders(NamedTuple):
+class Assignment(NamedTuple):
     """What every rank is told about the plan."""
 
     layouts: list[Layout]
@@ -59,14 +60,6 @@ class Orders(NamedTuple):
     value_writers: dict[str, int]
     compared_tensors: set[str]  # ranks send a digest of each of these that they hold, then of the values
     compared_values: set[str]
-
-
-class Split(NamedTuple):
-    """What differs between ranks in one save. The fields are those of `Contents`."""
-
-    per_rank_tensors: dict[str, int]
-    per_rank_values: dict[str, int]
-    sources: list[list[int]]
 
 
 class _Cohort(NamedTuple):
@@ -90,7 +83,7 @@ class _Item(NamedTuple):
     bytes_by_rank: dict[int, int]  # of each rank's copy; only for tensors that may be stored per rank
 
 
-class Plan:
+class WritePlan:
     def __init__(self, outlines: Sequence[Outline]) -> None:
         self._world_size = len(outlines)
         self._geometries = [msgspec.msgpack.decode(one.geometries, type=list[_Geometry]) for one in outlines]
@@ -108,7 +101,7 @@ class Plan:
         items = [*self._plan_tensors(), *self._plan_values()]
         self._private = [item for item in items if item.role == Role.PRIVATE]
         self._compared = [item for item in items if item.role != Role.PRIVATE and self._has_replicas(item)]
-        self.orders = Orders(
+        self.assignment = Assignment(
             list(self._layouts),
             self._tensors,
             {item.key: item.spread.holders[0] for item in items if not item.is_tensor},
@@ -117,8 +110,8 @@ class Plan:
         )
         self._index_digests()
 
-    def split(self, digests: Sequence[bytes]) -> tuple[Split, list[int]]:
-        """Compare the ranks' digests. Returns what is stored per rank, and the bytes that each rank must write."""
+    def divide(self, digests: Sequence[bytes]) -> Division:
+        """Compare the ranks' digests."""
         table = np.zeros(self._leaders.shape, np.uint64)
         for cohort, columns in zip(self._cohorts, self._columns, strict=True):
             for rank in cohort.ranks:
@@ -127,7 +120,7 @@ class Plan:
         columns_that_differ = np.flatnonzero(differs.any(axis=0)).tolist()
         if wrong := [column for column in columns_that_differ if self._compared[column].role == Role.SHARED]:
             raise self._unequal(wrong, int(np.flatnonzero(differs[:, wrong[0]])[0]))
-        split, load = Split({}, {}, []), self._load.copy()
+        division, load = Division({}, {}, [], []), self._load.copy()
         numbers: dict[bytes, int] = {}
 
         def store_per_rank(item: _Item, first_equal: np.ndarray) -> None:
@@ -135,13 +128,15 @@ class Plan:
             sources = np.full(self._world_size, -1)
             sources[holders] = holders[first_equal]
             if sources.tobytes() not in numbers:
-                numbers[sources.tobytes()] = len(split.sources)
-                split.sources.append(sources.tolist())
-            (split.per_rank_tensors if item.is_tensor else split.per_rank_values)[item.key] = numbers[sources.tobytes()]
+                numbers[sources.tobytes()] = len(division.sources)
+                division.sources.append(sources.tolist())
+            (division.per_rank_tensors if item.is_tensor else division.per_rank_values)[item.key] = numbers[
+                sources.tobytes()
+            ]
             if item.is_tensor:
                 for rank in np.unique(sources[holders]).tolist():
                     load[rank] += item.bytes_by_rank[rank]
-                for owner in self.orders.layouts[self._tensors[item.key].layout].owner_list():
+                for owner in self.assignment.layouts[self._tensors[item.key].layout].owner_list():
                     load[owner] -= item.bytes_by_rank[item.spread.holders[0]]
 
         for item in self._private:
@@ -150,13 +145,14 @@ class Plan:
             item = self._compared[column]
             _, first, inverse = np.unique(table[item.spread.holders, column], return_index=True, return_inverse=True)
             store_per_rank(item, first[inverse])
-        return split, load.tolist()
+        return division._replace(planned_bytes=load.tolist())
 
-    def contents(self, split: Split, values: Sequence[dict[str, object]]) -> Contents:
+    def contents(self, division: Division, values: Sequence[dict[str, object]]) -> Contents:
         """`values` are the shared values that each rank was to contribute."""
-        tensors = {key: entry for key, entry in self._tensors.items() if key not in split.per_rank_tensors}
+        tensors = {key: entry for key, entry in self._tensors.items() if key not in division.per_rank_tensors}
         merged = {key: tree for contribution in values for key, tree in contribution.items()}
-        return Contents(self._objects, self.orders.layouts, tensors, merged, *split)
+        per_rank = division.per_rank_tensors, division.per_rank_values, division.sources
+        return Contents(self._objects, self.assignment.layouts, tensors, merged, *per_rank)
 
     def _merge_objects(self) -> dict[str, ObjectEntry]:
         objects: dict[str, ObjectEntry] = {}

@@ -11,10 +11,9 @@ from typing import Any
 
 import msgspec
 
-from dist_ckpt.errors import UnsupportedStateError, UsageError
-from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.errors import UnsupportedStateError
 from dist_ckpt.format.manifest import Contents, ObjectEntry
-from dist_ckpt.format.names import MANIFEST, join_key
+from dist_ckpt.format.names import join_key
 from dist_ckpt.format.tree import TAG, Tree
 
 INDEX = "%dcp"  # a user's name cannot begin like this once it is escaped
@@ -100,25 +99,3 @@ def _insert(node: Any, path: Path, name: str) -> None:
         if not is_alike or (depth == len(path) and part in node):
             raise UnsupportedStateError(f"The ranks nest {name} in different ways. Give it one structure on all.")
         node = node.setdefault(part, name if depth == len(path) else {})
-
-
-def read_index(checkpoint: Checkpoint) -> dict[str, Place]:
-    if INDEX not in checkpoint.contents.values:
-        raise UsageError(
-            f"{checkpoint.folder.url} was saved by a Checkpointer. Restore it with one, or convert it to a stock "
-            "DCP folder with `dist-ckpt export`."
-        )
-    try:
-        return dict(msgspec.convert(checkpoint.value(INDEX), list[tuple[str, Place]]))
-    except msgspec.ValidationError as error:
-        raise checkpoint.damaged(MANIFEST, f"has a malformed list of DCP's names: {error}") from None
-
-
-def tree_at(checkpoint: Checkpoint, place: Place) -> Tree:
-    tree = checkpoint.value(place.key)
-    try:
-        for step in place.steps or ():
-            tree = (dict(tree["items"]) if isinstance(tree, dict) and TAG in tree else tree)[step]
-    except (LookupError, TypeError, ValueError):
-        raise checkpoint.damaged(MANIFEST, f"lacks a part of the value {place.key!r}") from None
-    return tree

@@ -14,34 +14,58 @@ from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
     BytesStorageMetadata,
     ChunkStorageMetadata,
-    MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dist_ckpt.dcp.calls import finished
-from dist_ckpt.transfer.host import spare_host_bytes
-from dist_ckpt.engine.ranks import by_rank
-from dist_ckpt.dcp.reader import Action, Read, read_tensors, wanted_range
-from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.dcp.reader import Action, Read, chunk_metadata, read_tensors
+from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int, some
+from dist_ckpt.events import log
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.sources.ranges import read_ranges
-from dist_ckpt.integrations.dcp.index import Place, read_index, tree_at
+from dist_ckpt.integrations.dcp.items import Item, items_of
 from dist_ckpt.integrations.dcp.location import Address
-from dist_ckpt.run.search import find_checkpoint
+from dist_ckpt.protocol.group import by_rank
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import Places, Search
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.contents import owner_of
+from dist_ckpt.sources.readable import StoredTensor
+from dist_ckpt.state.sharding import Held, Part
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
 from dist_ckpt.storage import Location
 from dist_ckpt.storage.buffers import MIB
+from dist_ckpt.transfer.gloo import rank_and_size
+from dist_ckpt.transfer.host import spare_host_bytes
 
 _BATCH_BYTES = 256 * MIB  # of a second pass
 
 
 class StorageReader(dcp.StorageReader):
-    """Makes `dcp.load` read the latest checkpoint at `location`, or that of `step`, with every byte verified."""
+    """Makes `dcp.load` read a run, at any world size. All ranks verify their bytes before any tensor changes.
+
+    It reads what a `StorageWriter` saved under the names it was saved with. It reads what a `Checkpointer` saved
+    under the names of its state, with models and optimizers as `get_state_dict` gives them, and the step as "step".
+
+    Args:
+        location: A run, or one checkpoint's folder: a path or a URL.
+        step: The step to load. The default is the latest.
+        storage_options: Options for the fsspec driver.
+
+    Raises:
+        UsageError: The location or the step is invalid.
+        CheckpointError: Inside the `CheckpointException` of `dcp.load`. It is a `CorruptCheckpointError` if the data
+            is damaged, a `StepMismatchError` if ranks found different checkpoints, and a `StateMismatchError` if
+            `PerRank` state is asked for at another world size. Nothing was loaded then.
+
+    Example:
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, storage_reader=StorageReader("runs/a"))
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    """
 
     def __init__(
         self, location: Location, *, step: int | None = None, storage_options: Mapping[str, Any] | None = None
@@ -61,7 +85,14 @@ class StorageReader(dcp.StorageReader):
     # No **kwargs: DCP would answer one rank's failure by leaving the collectives on that rank alone.
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
         """Raises `CheckpointNotFoundError` if nothing has been committed."""
-        self._load = _Load(find_checkpoint(self._address.open(), self._which))
+        run = Run(self._address.open())
+        search = Search(Places(run), self._which)
+        checkpoint = search.next()
+        for event in search.skipped:
+            log.warning("Skipped the damaged step %d: %s", event.step, event.detail)
+        if checkpoint is None:
+            raise run.no_checkpoint()
+        self._load = _Load(checkpoint)
         return self._load.metadata()
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -98,26 +129,30 @@ class _Load:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self._places: dict[str, Place] = read_index(checkpoint)
+        rank, size = rank_and_size()
+        self._saved_rank = rank if size == checkpoint.summary.world_size else None
+        self._items = items_of(checkpoint, self._saved_rank)
         self._fetched: dict[ReadItem, Any] = {}
 
     def metadata(self) -> dcp.Metadata:
         @functools.cache  # most tensors share a layout
         def chunks(grid: Grid) -> list[ChunkStorageMetadata]:
-            return [ChunkStorageMetadata(*map(torch.Size, grid.box(number))) for number in range(grid.count)]
+            return [chunk_metadata(grid.box(number)) for number in range(grid.count)]
 
-        def describe(place: Place) -> STORAGE_TYPES:
-            if place.steps is not None:
+        def describe(item: Item) -> STORAGE_TYPES:
+            if not item.is_tensor:
                 return BytesStorageMetadata()
-            stored = self.checkpoint.tensor(place.key)
+            stored = self.checkpoint.tensor(item.key, self._saved_rank)
             properties = TensorProperties(torch_dtype(stored.dtype))
             return TensorStorageMetadata(properties, torch.Size(stored.shape), chunks(stored.grid))
 
-        paths = {name: place.path for name, place in self._places.items() if place.path is not None}
-        return dcp.Metadata({name: describe(place) for name, place in self._places.items()}, paths or None)
+        paths = {name: item.path for name, item in self._items.items() if item.path is not None}
+        return dcp.Metadata({name: describe(item) for name, item in self._items.items()}, paths or None)
 
     def fetch(self, items: Sequence[ReadItem]) -> None:
         """Verify all that the items need, and keep it if the host has room."""
+        if self._saved_rank is None:
+            self._check_resize(items)
         values, tensors = _by_type(items)
         self._fetched = self._read_values(values)
         if sum(map(self._size, tensors)) <= spare_host_bytes() / 2:
@@ -141,8 +176,21 @@ class _Load:
         for item in values:
             planner.load_bytes(item, io.BytesIO(fetched[item]))
 
+    def _check_resize(self, items: Sequence[ReadItem]) -> None:
+        checkpoint, stored = self.checkpoint, self.checkpoint.contents
+        keys = {self._items[item.storage_index.fqn].key for item in items}
+        differing = sorted(key for key in keys if key in stored.per_rank_tensors or key in stored.per_rank_values)
+        owners = (owner_of(checkpoint, key) for key in differing)
+        if private := sorted({key for key in owners if key in stored.objects and stored.objects[key].private}):
+            raise StateMismatchError(
+                f"{some(private)} is per-rank state of {checkpoint.summary.world_size} ranks. Load it at that size, "
+                "leave it out, or restore it with a Checkpointer and PerRank(..., on_resize=...)."
+            )
+        if differing and rank_and_size()[0] == 0:
+            log.warning("%s differed between the saving ranks, and come from the lowest of them.", some(differing))
+
     def _stored(self, item: ReadItem) -> StoredTensor:
-        return self.checkpoint.tensor(self._places[item.storage_index.fqn].key)
+        return self.checkpoint.tensor(self._items[item.storage_index.fqn].key, self._saved_rank)
 
     def _size(self, item: ReadItem) -> int:
         return item.lengths.numel() * ITEM_SIZES[self._stored(item).dtype]
@@ -160,22 +208,22 @@ class _Load:
 
     def _read_tensors(self, items: Sequence[ReadItem], action: Action) -> dict[ReadItem, torch.Tensor]:
         device = CPU if action is Action.LOAD else torch.device("meta")
-        reads = [(item, self._stored(item)) for item in items]
-        copies = {item: new_tensor(item.lengths, torch_dtype(stored.dtype), device) for item, stored in reads}
-        reads = [(_numbered(item, stored), stored) for item, stored in reads]
-        self.checkpoint.fetch_receipts(stored.owners[item.storage_index.index or 0] for item, stored in reads)
-        wanted = [wanted_range(self.checkpoint, stored, item, copies[item], action) for item, stored in reads]
-        if wanted:
-            read_ranges(self.checkpoint, wanted)
-        return copies
+        reads = {}
+        for item in items:
+            stored, corner = self._stored(item), item.storage_index.offset or (0,) * len(item.lengths)
+            box = Box(tuple(a + b for a, b in zip(corner, item.storage_offsets, strict=True)), tuple(item.lengths))
+            copy = new_tensor(box.sizes, torch_dtype(stored.dtype), device)
+            reads[item] = Read(stored, Held(copy, stored.shape, (Part(box, Box.whole(box.sizes)),)), action)
+        read_tensors(self.checkpoint, list(reads.values()))
+        return {item: read.held.local for item, read in reads.items()}
 
     def _read_values(self, items: Sequence[ReadItem]) -> dict[ReadItem, Any]:
         """The planner takes pickles, so it gets ones made here from the decoded values."""
-        source = Source(self.checkpoint, 0, self.checkpoint.summary.world_size, allow_cast=False)
+        source = Source(self.checkpoint, self._saved_rank or 0, self.checkpoint.summary.world_size, allow_cast=False)
         pending = {}
         for item in items:
             name = item.storage_index.fqn
-            pending[item] = source.subtree(name, tree_at(self.checkpoint, self._places[name]))
+            pending[item] = source.subtree(name, self._items[name].tree)
         if requests := source.findings.requests:
             read_tensors(self.checkpoint, [Read(request.stored, request.held) for request in requests])
         for build in source.findings.after_read:
@@ -187,15 +235,6 @@ def _by_type(items: Sequence[ReadItem]) -> tuple[list[ReadItem], list[ReadItem]]
     unique = dict.fromkeys(items)
     values = [item for item in unique if item.type == LoadItemType.BYTE_IO]
     return values, [item for item in unique if item.type != LoadItemType.BYTE_IO and item.lengths.numel()]
-
-
-def _numbered(item: ReadItem, stored: StoredTensor) -> ReadItem:
-    """A chunk is named by its offsets; its number is only a hint, which a planner may leave out."""
-    offsets = tuple(item.storage_index.offset or (0,) * len(stored.shape))
-    (number,) = stored.grid.chunks_in(Box(offsets, (1,) * len(offsets)))
-    return dataclasses.replace(
-        item, storage_index=MetadataIndex(item.storage_index.fqn, item.storage_index.offset, number)
-    )
 
 
 def _pack(value: Any) -> bytes:

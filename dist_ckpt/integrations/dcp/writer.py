@@ -13,29 +13,27 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from dist_ckpt.state.copying import bytes_of, synchronize
 from dist_ckpt.dcp.calls import finished
-from dist_ckpt.engine.ranks import by_rank
+from dist_ckpt.dcp.writer import ShardWriter, box_of
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, UsageError, require_int
 from dist_ckpt.events import Event, Reporter
 from dist_ckpt.format.layout import Box
-from dist_ckpt.format.names import CheckpointId
-from dist_ckpt.format.receipt import Receipt, ShardFile
-from dist_ckpt.format.shards import Chunk, FilePlan, plan_files, write_shard
+from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import tensor_nodes
+from dist_ckpt.integrations.dcp.coordinators import put_back, take_coordinator
 from dist_ckpt.integrations.dcp.index import INDEX
-from dist_ckpt.integrations.dcp.jobs import put_back, take_job
 from dist_ckpt.integrations.dcp.location import Address
-from dist_ckpt.integrations.dcp.plan import Extra, Plan, box_of
-from dist_ckpt.run.commit import write_receipt
-from dist_ckpt.run.job import Job
-from dist_ckpt.run.provenance import current_provenance
+from dist_ckpt.integrations.dcp.tiling import Extra, Tiling
+from dist_ckpt.protocol.coordinator import Coordinator
+from dist_ckpt.protocol.group import by_rank, require_same
+from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run.commit import Attempt
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.sharding import held_by_rank
 from dist_ckpt.state.tensors import part_of
-from dist_ckpt.storage import Location, Store
-from dist_ckpt.threads import map_parallel
+from dist_ckpt.storage import Location
 
 _NO_PLAN_CACHE = (
     "StorageWriter cannot work with enable_plan_caching=True, which would replay an earlier save's orders. "
@@ -43,30 +41,42 @@ _NO_PLAN_CACHE = (
 )
 
 
-class _Orders(NamedTuple):
+class _Instructions(NamedTuple):
     """What the coordinator tells one rank."""
 
     rank: int
-    id: CheckpointId
-    job_id: str
+    attempt: Attempt
     items: dict[MetadataIndex, tuple[str, list[Chunk]]]  # the key of each, and its chunks
 
 
-class _Attempt(NamedTuple):
+class _Uncommitted(NamedTuple):
     """What the coordinator keeps until the commit."""
 
-    job: Job
-    settings: Hashable
-    id: CheckpointId
-    plan: Plan
+    coordinator: Coordinator
+    name: Hashable
+    attempt: Attempt
+    tiling: Tiling
     planned_bytes: list[int]
     started: float
 
 
 class StorageWriter(dcp.StorageWriter):
-    """Makes `dcp.save` and `dcp.async_save` add a checkpoint to the run at `location`, whole or not at all.
+    """Makes `dcp.save` and `dcp.async_save` add a checkpoint to a run, whole or not at all, and with no pickle.
 
-    `step` labels it; by default it is one more than the latest. `keep_last` then deletes all but the newest steps.
+    Args:
+        location: The run: a folder that all ranks share, or a URL. Each save adds a folder to it.
+        step: The number of the checkpoint. The default is one more than the latest.
+        keep_last: How many of the newest steps to keep. By default no checkpoint is deleted.
+        storage_options: Options for the fsspec driver.
+
+    Raises:
+        UsageError: An argument is invalid.
+        CheckpointError: Inside the `CheckpointException` of `dcp.save`. It is an `UnsupportedStateError` for a value
+            that only pickle could store, a `StepMismatchError` if ranks gave different steps, a `FencedError` if a
+            later save overtook this one, and a `StorageError` if the store failed. Earlier checkpoints are unharmed.
+
+    Example:
+        dcp.save({"model": model.state_dict()}, storage_writer=StorageWriter("runs/a", step=100, keep_last=2))
     """
 
     def __init__(
@@ -80,10 +90,10 @@ class StorageWriter(dcp.StorageWriter):
         self._address = Address(location, storage_options)
         self._step = None if step is None else require_int("step", step, 0)
         self._keep = Keep.checked(keep_last, None)
-        self._attempt: _Attempt | None = None
+        self._uncommitted: _Uncommitted | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_attempt": None}
+        return {**vars(self), "_uncommitted": None}
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id is not None:
@@ -105,30 +115,30 @@ class StorageWriter(dcp.StorageWriter):
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         started = time.monotonic()
         urls, steps = zip(*(one.storage_data for one in plans), strict=True)
-        if len(set(urls)) > 1:
-            raise UsageError(f"All ranks must give the same location: {by_rank(urls)}.")
+        require_same("give the same location")(urls)
         if len(set(steps)) > 1:
             raise StepMismatchError(f"Ranks gave different steps: {by_rank([f'step {step}' for step in steps])}.")
-        plan = Plan(plans)
-        items = [{item.index: (plan.keys[item.index.fqn], plan.chunks_of(item)) for item in one.items} for one in plans]
+        tiling = Tiling(plans)
+        items = [{one.index: (tiling.keys[one.index.fqn], tiling.chunks_of(one)) for one in own.items} for own in plans]
         sizes = [sum(chunk.size for _, chunks in own.values() for chunk in chunks) for own in items]
-        settings = urls[0], repr(self._address.options), self._keep
-        job = take_job(self._address.open(), self._keep, settings)
-        found, job_id = job.begin((job.head.step + 1 if job.head else 1) if self._step is None else self._step)
-        self._attempt = _Attempt(job, settings, found, plan, sizes, started)
+        name = urls[0], repr(self._address.options), self._keep
+        coordinator = take_coordinator(Settings(self._address.open(), self._keep), name)
+        head = coordinator.branch.head
+        attempt = coordinator.begin((head.step + 1 if head else 1) if self._step is None else self._step)
+        self._uncommitted = _Uncommitted(coordinator, name, attempt, tiling, sizes, started)
         return [
-            dataclasses.replace(one, storage_data=_Orders(rank, found, job_id, items[rank]))
+            dataclasses.replace(one, storage_data=_Instructions(rank, attempt, items[rank]))
             for rank, one in enumerate(plans)
         ]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
         if getattr(planner, "_enable_plan_caching", False):  # at the first save, and not only when it hits
             raise UsageError(_NO_PLAN_CACHE)
-        orders: _Orders = plan.storage_data
+        told: _Instructions = plan.storage_data
         parts: list[tuple[Chunk, torch.Tensor]] = []
         values, trees = Capture(), {}
         for item in plan.items:
-            key, chunks = orders.items[item.index]
+            key, chunks = told.items[item.index]
             data = planner.resolve_data(item)
             if item.tensor_data is None:
                 values.add_value(key, _unpack(data, item.index.fqn))
@@ -138,27 +148,23 @@ class StorageWriter(dcp.StorageWriter):
                 parts += [(chunk, part_of(local, chunk.box.within(box))) for chunk in chunks]
         inner = _inner_chunks(values)
         shapes = {key: (tensor.dtype, tensor.held.shape) for key, tensor in values.tensors.items()}
-        folder, found = self._address.open().child(orders.id.folder), orders.id
-        files = _write_files(folder, orders.rank, parts + inner)
-        report = write_receipt(
-            folder, Receipt(orders.rank, found.step, found.generation, found.attempt, orders.job_id, files)
-        )
+        chunks, tensors = [chunk for chunk, _ in parts + inner], [tensor for _, tensor in parts + inner]
+        synchronize(tensors)
+        folder = self._address.open().child(told.attempt.id.folder)
+        report = ShardWriter().write(folder, told.attempt.receipt(told.rank), chunks, tensors)
         extra = Extra(trees, shapes, sum(chunk.size for chunk, _ in inner))
         return finished([WriteResult(MetadataIndex(INDEX), report.data_bytes, (report, extra))])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        assert self._attempt is not None
-        (job, settings, found, plan, planned, started), self._attempt = self._attempt, None
+        assert self._uncommitted is not None
+        (coordinator, name, attempt, tiling, planned, started), self._uncommitted = self._uncommitted, None
         reports, extras = zip(*(result.storage_data for (result,) in results), strict=True)
         sizes = [size + extra.size for size, extra in zip(planned, extras, strict=True)]
-        summary = job.commit(
-            found, plan.contents(extras), reports, sizes, metrics={}, config=None, provenance=current_provenance()
-        )
-        Reporter()(
-            Event("committed", found.step, job.run.url_of(found.folder), summary.bytes, time.monotonic() - started)
-        )
-        job.tidy()
-        put_back(job, settings)
+        summary = coordinator.commit(attempt, tiling.contents(extras), reports, sizes)
+        location = coordinator.run.store.url_of(summary.id.folder)
+        Reporter()(Event("committed", summary.step, location, summary.bytes, time.monotonic() - started))
+        coordinator.tidy()
+        put_back(coordinator, name)
 
 
 def _unpack(data: Any, name: str) -> Any:
@@ -191,17 +197,7 @@ def _inner_chunks(values: Capture) -> list[tuple[Chunk, torch.Tensor]]:
                     f"{node['key']} is a DTensor where DCP would keep only one rank's shard. Put it in a dict or list."
                 )
     return [
-        (Chunk(key, 0, dtype, Box.whole(held.shape)), held.local)
+        (Chunk(key, 0, dtype, held.shape, Box.whole(held.shape)), held.local)
         for key, (_, dtype, held) in values.tensors.items()
         if held.local.numel()
     ]
-
-
-def _write_files(folder: Store, rank: int, parts: list[tuple[Chunk, torch.Tensor]]) -> list[ShardFile]:
-    chunks, tensors = [chunk for chunk, _ in parts], [tensor for _, tensor in parts]
-    synchronize(tensors)
-
-    def write(file: FilePlan) -> ShardFile:
-        return write_shard(folder, file, chunks, [bytes_of(tensors[index], *run) for index, *run in file.spans])
-
-    return map_parallel(write, plan_files(rank, chunks), folder.writers)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from dist_ckpt.errors import UsageError
-from dist_ckpt.sources.checkpoint import StoredTensor
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.tensors import memory_of, tensor_over, torch_dtype
 
 

@@ -7,12 +7,11 @@ import re
 import torch
 
 from dist_ckpt.errors import CheckpointError, StorageError, some
-from dist_ckpt.events import log
+from dist_ckpt.events import Meter, log
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.tools.export.destination import Destination
 from dist_ckpt.tools.export.request import Exported, Request
 from dist_ckpt.tools.export.state import PlainState
-from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.events import Meter
 
 
 def export_torch(checkpoint: Checkpoint, request: Request, meter: Meter) -> Exported:
@@ -20,7 +19,6 @@ def export_torch(checkpoint: Checkpoint, request: Request, meter: Meter) -> Expo
     destination = Destination(request.out.parent, re.escape(name), [name], overwrite=request.overwrite)
     plain = PlainState(checkpoint, request, meter, by_name=False)
     state = plain.build()
-    state.setdefault("step", checkpoint.summary.step)
     with destination.staging() as stage:
         try:
             with open(stage / name, "wb") as file:
@@ -45,10 +43,9 @@ def export_dcp(checkpoint: Checkpoint, request: Request, meter: Meter) -> Export
     destination = Destination(request.out, files, [".metadata"], overwrite=request.overwrite)
     plain = PlainState(checkpoint, request, meter, by_name=True)
     state = plain.build()
-    state.setdefault("step", checkpoint.summary.step)
     with destination.staging() as stage:
         try:
-            call_alone(lambda _, **options: dcp.save(state, **options), storage_writer=dcp.FileSystemWriter(stage))
+            call_alone(dcp.save, state, storage_writer=dcp.FileSystemWriter(stage))
         except OSError:
             raise
         except Exception as error:

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dist_ckpt.errors import UsageError, some
-from dist_ckpt.events import log
-from dist_ckpt.tools.export.destination import Destination
-from dist_ckpt.tools.export.request import Exported, Request
-from dist_ckpt.sources.checkpoint import Checkpoint, StoredTensor
+from dist_ckpt.events import Meter, Progress, log
 from dist_ckpt.format.dtypes import ITEM_SIZES, SAFETENSORS_NAMES
 from dist_ckpt.format.shards import safetensors_header
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.sources import contents
-from dist_ckpt.events import Meter
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.sources.slabs import read_slabs
-from dist_ckpt.events import Progress
+from dist_ckpt.tools.export.destination import Destination
+from dist_ckpt.tools.export.request import Exported, Request
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem
 
+from dist_ckpt.dcp.writer import box_of
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError
-from dist_ckpt.format.layout import Box, Grid, Layout, Shape, tile
+from dist_ckpt.format.layout import Grid, Layout, Shape, tile
 from dist_ckpt.format.manifest import Contents, TensorEntry
 from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import Tree
@@ -24,7 +25,9 @@ class Extra(NamedTuple):
     size: int
 
 
-class Plan:
+class Tiling:
+    """Made on the coordinator, from every rank's plan."""
+
     def __init__(self, plans: Sequence[SavePlan]) -> None:
         paths: dict[str, Path | None] = {}
         shards: dict[str, list[tuple[int, TensorWriteData]]] = {}
@@ -49,7 +52,7 @@ class Plan:
             return []
         key, grid = self.keys[item.index.fqn], self._grids[item.index.fqn]
         numbers = grid.chunks_in(box_of(item.tensor_data))
-        return [Chunk(key, number, self._tensors[key].dtype, grid.box(number)) for number in numbers]
+        return [Chunk(key, number, self._tensors[key].dtype, grid.shape, grid.box(number)) for number in numbers]
 
     def contents(self, extras: Sequence[Extra]) -> Contents:
         for rank, extra in enumerate(extras):
@@ -78,7 +81,3 @@ class Plan:
         if key in self._tensors:
             raise UnsupportedStateError(f"Two tensors of the state are both named {key}. Rename one.")
         self._tensors[key] = TensorEntry(dtype, self._layouts.setdefault(layout, len(self._layouts)))
-
-
-def box_of(shard: TensorWriteData) -> Box:
-    return Box(tuple(shard.chunk.offsets), tuple(shard.chunk.sizes))

@@ -1,0 +1,166 @@
+"""Agreement between ranks. A failure on any rank becomes the same error on all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from dist_ckpt import errors
+from dist_ckpt.errors import CheckpointError, StepMismatchError, UsageError, some
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CALLS = ("save", "maybe_save", "restore", "milestone")
+# When ranks fail differently. Damage comes last, since it alone leads to a fallback.
+_PRECEDENCE = {"PartialRestoreError": 0, "FencedError": 1, "CorruptCheckpointError": 3}
+
+Ballot = Sequence[int]  # the index of a call, its step, and flags
+
+
+class _Failure(NamedTuple):
+    kind: str
+    message: str
+
+
+class Vote:
+    """A vote that has been cast. Counting it waits for the other ranks."""
+
+    def __init__(self, ballots: Callable[[], Sequence[Ballot]]) -> None:
+        self._ballots: Callable[[], Sequence[Ballot]] | None = ballots
+        self._flags = 0
+
+    def count(self) -> int:
+        """The flags that any rank raised. An error is raised once, and leaves no flags."""
+        ballots, self._ballots = self._ballots, None
+        if ballots is not None:
+            calls, steps, flags = zip(*ballots(), strict=True)
+            if len(set(calls)) > 1:
+                raise UsageError(f"All ranks must make the same call: {by_rank([CALLS[c] + '()' for c in calls])}.")
+            if len(set(steps)) > 1:
+                raise StepMismatchError(
+                    f"Ranks passed different steps to {CALLS[calls[0]]}(): {by_rank([f'step {s}' for s in steps])}. "
+                    "Nothing was saved for them."
+                )
+            self._flags = functools.reduce(operator.or_, flags)
+        return self._flags
+
+
+class Group(ABC):
+    """Rank zero is the leader. Each thread that runs collectives needs a group of its own.
+
+    Work that is `slow` may take longer than the timeout, and must then have deadlines of its own.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._last_vote: Vote | None = None
+
+    def decide(self, judge: Callable[[list[T]], R], work: Callable[..., T], *arguments: Any, slow: bool = False) -> R:
+        """All ranks do the work, the leader judges their results, and all get its answer."""
+        mine, cause = self._attempt(slow, work, *arguments)
+        results = self._gather(mine) if self.size > 1 else [mine]
+        answer = self._merge(results)
+        if self.rank == 0 and answer is None:
+            answer, cause = self._attempt(False, judge, results)
+        return self._announce(answer, cause)  # type: ignore[no-any-return]
+
+    def gather(self, work: Callable[..., T], *arguments: Any, slow: bool = False) -> list[T]:
+        """All ranks do the work. The leader gets their results, and the others an empty list."""
+        results: list[T] = []
+        self.decide(results.extend, work, *arguments, slow=slow)
+        return results
+
+    def on_leader(self, work: Callable[..., R], *arguments: Any, slow: bool = True) -> R:
+        """The leader does the work, and all ranks get its result."""
+        result, cause = self._attempt(slow, work if self.rank == 0 else _nothing, *arguments)
+        return self._announce(self._merge([result]) or result, cause)  # type: ignore[no-any-return]
+
+    def vote(self, call: str, step: int, flags: int = 0) -> Vote:
+        """Cast a vote without waiting.
+
+        Every collective call of the library opens with a vote, so that ranks in different calls or at different
+        steps find out, rather than exchange messages that do not match.
+        """
+        self.settle()
+        self._last_vote = Vote(self._exchange((CALLS.index(call), step, flags)))
+        return self._last_vote
+
+    def settle(self) -> None:
+        """Count the vote that is still open, as must happen before any other message is sent."""
+        if self._last_vote is not None:
+            self._last_vote.count()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _gather(self, value: Any) -> list[Any]:
+        """Every rank's value on the leader, and nothing elsewhere."""
+
+    @abstractmethod
+    def _broadcast(self, value: Any) -> Any: ...
+
+    @abstractmethod
+    def _exchange(self, ballot: Ballot) -> Callable[[], Sequence[Ballot]]:
+        """Start sending the ballot to all ranks. The returned function waits for theirs."""
+
+    @abstractmethod
+    def _patience(self) -> contextlib.AbstractContextManager[None]:
+        """While any rank is in this block, only true silence times out. All ranks leave it together."""
+
+    def _attempt(self, slow: bool, work: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+        self.settle()
+        with self._patience() if slow and self.size > 1 else contextlib.nullcontext():
+            try:
+                return work(*arguments), None
+            except CheckpointError as error:
+                return _Failure(type(error).__name__, str(error)), error
+            except Exception as error:
+                return _Failure("CheckpointError", repr(error)), error
+
+    def _announce(self, answer: Any, cause: Exception | None) -> Any:
+        if self.size > 1:
+            answer = self._broadcast(answer)
+        if isinstance(answer, _Failure):
+            raise getattr(errors, answer.kind, CheckpointError)(answer.message) from cause
+        return answer
+
+    def _merge(self, results: Sequence[Any]) -> _Failure | None:
+        failures = {rank: result for rank, result in enumerate(results) if isinstance(result, _Failure)}
+        if not failures or self.size == 1:
+            return failures.get(0)
+        kind = min((failure.kind for failure in failures.values()), key=lambda kind: _PRECEDENCE.get(kind, 2))
+        groups = _grouped({rank: failure.message for rank, failure in failures.items()})
+        rest = f" ({len(groups) - 3} more failures.)" if len(groups) > 3 else ""
+        return _Failure(kind, " ".join(f"On {ranks}: {text}" for text, ranks in groups[:3]) + rest)
+
+
+def require_same(rule: str) -> Callable[[Sequence[str]], None]:
+    """A judge that refuses ranks whose texts differ. `rule` completes "All ranks must"."""
+
+    def judge(texts: Sequence[str]) -> None:
+        if len(set(texts)) > 1:
+            raise UsageError(f"All ranks must {rule}: {by_rank(texts)}.")
+
+    return judge
+
+
+def _nothing(*arguments: object) -> None:
+    pass
+
+
+def by_rank(texts: Sequence[str]) -> str:
+    """For example "step 3 on ranks 0, 2; step 4 on rank 1"."""
+    return "; ".join(f"{text} on {ranks}" for text, ranks in _grouped(dict(enumerate(texts)))[:8])
+
+
+def _grouped(texts: dict[int, str]) -> list[tuple[str, str]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        ranks.setdefault(text, []).append(rank)
+    return [(text, f"rank{'s' * (len(group) > 1)} {some(group)}") for text, group in ranks.items()]

@@ -1,0 +1,166 @@
+"""One rank of a job, from opening its run to closing it. All ranks make the same calls in the same order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from dist_ckpt.errors import CheckpointError, PartialRestoreError, Preempted, UsageError, require_int
+from dist_ckpt.events import Reporter, log
+from dist_ckpt.protocol.background import BackgroundSave
+from dist_ckpt.protocol.coordinator import Coordinator
+from dist_ckpt.protocol.group import Group
+from dist_ckpt.protocol.milestone import MilestoneCall, Outcome
+from dist_ckpt.protocol.restore import Loader, Restore
+from dist_ckpt.protocol.save import Save, Shard
+from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.view import Which
+from dist_ckpt.storage import Store
+from dist_ckpt.tiers.backup import Backup
+from dist_ckpt.tiers.tier import Tier
+
+
+class Anchor(NamedTuple):
+    """The step at which the state was last saved or restored, and when."""
+
+    step: int | None
+    time: float
+
+
+class Job:
+    """`group` serves the training thread, and `background` whichever thread is writing a save."""
+
+    def __init__(self, settings: Settings, group: Group, background: Group, shard: Shard, report: Reporter) -> None:
+        self.settings, self.group, self.runtime = settings, group, settings.store.runtime
+        self.coordinator = Coordinator(settings, report)
+        self.in_flight = BackgroundSave(self.runtime)
+        self.anchor = Anchor(None, self.runtime.monotonic())
+        self.is_closed = False
+        self._background, self._shard, self._report = background, shard, report
+        self._backup: Backup | None = None
+        if settings.backup is not None:
+            tier = Tier(Run(settings.backup), settings.backup_keep)
+            self._backup = Backup(Run(settings.store), tier, report, group.rank, group.size)
+        self._has_claimed = self._is_partly_restored = self._was_preempted = False
+        group.on_leader(self.coordinator.open)
+        if settings.handoff:
+            settings.handoff.note_preempted(None)
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise UsageError("This Checkpointer is closed. Make the call inside its `with` block.")
+
+    def meet(self, call: str, step: int) -> int:
+        """Open a call: all ranks must be in it, at one step, with no save in flight."""
+        self.require_open()
+        step = require_int("step", step, 0)
+        self.group.vote(call, step).count()
+        self.in_flight.collect()
+        return step
+
+    def claim(self) -> None:
+        if self._is_partly_restored:
+            raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
+        if not self._has_claimed:
+            self.group.on_leader(self.coordinator.claim)
+            self._has_claimed = True
+
+    def save(self, step: int, metrics: object) -> str:
+        return self._finish(self._begin(step, metrics, copy=False))
+
+    def save_async(self, step: int, metrics: object) -> Future[str]:
+        return self.in_flight.start(step, functools.partial(self._finish, self._begin(step, metrics, copy=True)))
+
+    def save_and_stop(self, step: int, metrics: object) -> None:
+        with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
+            self.in_flight.collect()
+        self.save(step, metrics)
+        if self.group.rank == 0:
+            log.warning("Preempted: step %d is committed.", step)
+        if self.settings.handoff:
+            self.settings.handoff.note_preempted(step)
+        self._was_preempted = True
+        with contextlib.suppress(CheckpointError):  # a rank that is killed now changes nothing
+            self._wait_for_backup()
+        raise Preempted(step)
+
+    def restore(self, loader: Loader, which: Which, source: Store | None = None) -> Restore | None:
+        """None only if "latest" finds that the job's own run has no checkpoint."""
+        own, is_plain = self.settings.stores, source is None and which == "latest"
+        handoff = self.settings.handoff if is_plain and loader.wants_all else None
+        restore = Restore(self.group, loader, self._report, [source] if source else own, which, handoff)
+        summary = None
+        if restore.prepare():
+            was_partly_restored, self._is_partly_restored = self._is_partly_restored, True
+            restore.apply()
+            summary, is_whole = restore.checkpoint.summary, loader.covers(restore.checkpoint)
+            self._is_partly_restored = was_partly_restored and not is_whole
+            if not is_whole or all(restore.checkpoint.url != store.url_of(summary.id.folder) for store in own):
+                return restore
+        elif not is_plain:
+            raise Run(source or own[0]).no_checkpoint()
+        self._has_claimed = False
+        self.anchor = Anchor(summary.step if summary else None, self.runtime.monotonic())
+        if self.group.rank == 0:
+            self.coordinator.continue_from(summary, handoff.step if handoff else None)
+        return restore if summary else None
+
+    def milestone(self, call: MilestoneCall) -> Outcome:
+        self.claim()
+        outcome = call.run(self.group, self.coordinator)
+        if self._backup and not outcome.reused:
+            self._backup.notify()
+        return outcome
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        try:
+            self.group.settle()
+            try:
+                self.in_flight.collect()
+            finally:
+                self._wait_for_backup()
+        finally:
+            self._release()
+
+    def abandon(self) -> None:
+        """Close after an exception, which the other ranks may not have had: nothing here waits for them."""
+        if self.is_closed:
+            return
+        try:
+            with contextlib.suppress(CheckpointError):  # it has been logged, and must not hide the first error
+                self.in_flight.collect()
+            if self._backup and not self._was_preempted:
+                self._backup.wait(self.settings.backup_timeout)
+        finally:
+            self._release()
+
+    def _begin(self, step: int, metrics: object, *, copy: bool) -> Save:
+        self.claim()
+        save = Save(self.group, self.coordinator, self._shard, self._report, step, metrics)
+        save.take(copy=copy)
+        self.anchor = Anchor(step, self.runtime.monotonic())
+        return save
+
+    def _finish(self, save: Save) -> str:
+        save.finish(self._background)
+        if self._backup:
+            self._backup.notify(save.attempt.id)
+        return save.folder.url
+
+    def _wait_for_backup(self) -> None:
+        """All ranks stay, because each copies its own files."""
+        if self._backup:
+            self.group.on_leader(self._backup.wait, self.settings.backup_timeout)
+
+    def _release(self) -> None:
+        self.is_closed = True
+        if self._backup:
+            self._backup.stop()
+        self._shard.release()
+        self.group.close()
+        self._background.close()

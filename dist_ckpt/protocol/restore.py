@@ -1,0 +1,156 @@
+"""The order of a restore: choose, check, read, agree, and only then apply."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, PartialRestoreError
+from dist_ckpt.events import Event, Reporter
+from dist_ckpt.protocol.group import Group, require_same
+from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.run import Run
+from dist_ckpt.run.search import Places, Search
+from dist_ckpt.run.view import Which
+from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.readable import Readable
+from dist_ckpt.storage import Store
+
+
+class Loader(ABC):
+    """One rank's part of a restore. Nothing before `overwrite` may change a live object."""
+
+    request: str  # what was asked for, which must be the same on all ranks
+    wants_all: bool  # whether no `only` was given
+    reads_back: bool
+    bytes_read = 0
+
+    @abstractmethod
+    def streams(self) -> dict[str, Any]:
+        """How each random stream looks now, which tells the ranks that share one."""
+
+    @abstractmethod
+    def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> Any:
+        """Returns the differences between the checkpoint and this rank's state."""
+
+    @abstractmethod
+    def judge(self, names: list[Any]) -> Any:
+        """On the leader: refuse the ranks' differences, or join them."""
+
+    @abstractmethod
+    def read(self) -> None:
+        """Fetch and verify all that this rank needs."""
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the Python values, and check them."""
+
+    @abstractmethod
+    def overwrite(self) -> None:
+        """Fill the live tensors."""
+
+    @abstractmethod
+    def apply(self) -> None:
+        """Hand each object its state."""
+
+    @abstractmethod
+    def read_back(self) -> None: ...
+
+    @abstractmethod
+    def covers(self, checkpoint: Readable) -> bool:
+        """Whether every object of the checkpoint was asked for."""
+
+
+class _Offer(NamedTuple):
+    """The leader's choice. The manifest comes along, so that the ranks need not all fetch it."""
+
+    skipped: list[Event]
+    store: int = 0
+    folder: str = ""
+    manifest: bytes | None = None  # None if there is no checkpoint
+
+
+class Restore:
+    """`stores` are a run and perhaps its backup."""
+
+    def __init__(
+        self,
+        group: Group,
+        loader: Loader,
+        report: Reporter,
+        stores: Sequence[Store],
+        which: Which,
+        handoff: Handoff | None,
+    ) -> None:
+        self._group, self._loader, self._report = group, loader, report
+        self._stores, self._which, self._handoff = stores, which, handoff
+        self._started = stores[0].runtime.monotonic()
+        self._search: Search | None = None  # on the leader
+        self.checkpoint: Checkpoint
+        self.skipped: list[Event] = []
+        self.differences: Any = None
+
+    def prepare(self) -> bool:
+        """Find a checkpoint that every rank has verified. False if there is none at all."""
+        group, loader, damage = self._group, self._loader, None
+        streams = group.decide(_compare_requests, self._describe)
+        while True:
+            offer = group.on_leader(self._choose, damage)
+            for event in offer.skipped[len(self.skipped) :]:
+                self.skipped.append(event)
+                self._report(event)
+            if offer.manifest is None:
+                return False
+            try:
+                self.differences = group.decide(loader.judge, self._check, offer, streams)
+                group.gather(loader.read, slow=True)
+                group.gather(loader.build)  # after this, and not before, every rank knows that every rank can go on
+            except CorruptCheckpointError as error:
+                damage = str(error)
+            else:
+                return True
+
+    def apply(self) -> None:
+        group, loader, checkpoint = self._group, self._loader, self.checkpoint
+        try:
+            group.gather(loader.overwrite, slow=True)  # load hooks may run collectives, so all tensors come first
+            group.gather(loader.apply)
+            if loader.reads_back:
+                group.gather(loader.read_back, slow=True)
+        except CheckpointError as error:
+            raise PartialRestoreError(
+                f"{error} The state is now partly restored, so saves are refused until a restore succeeds."
+            ) from error
+        seconds = self._stores[0].runtime.monotonic() - self._started
+        self._report(Event("restored", checkpoint.summary.step, checkpoint.url, loader.bytes_read, seconds))
+
+    def _describe(self) -> tuple[str, dict[str, Any]]:
+        return f"{self._which!r} from {self._stores[0].url}, {self._loader.request}", self._loader.streams()
+
+    def _choose(self, damage: str | None) -> _Offer:
+        if self._search is None:
+            places = Places(*map(Run, self._stores))
+            rollback = self._handoff.steer(places, [store.url for store in self._stores]) if self._handoff else None
+            self._search = Search(places, self._which if rollback is None else rollback)
+        elif damage is not None:
+            self._search.reject(CorruptCheckpointError(damage))
+        checkpoint, skipped = self._search.next(), self._search.skipped
+        if checkpoint is None:
+            return _Offer(skipped)
+        urls, folder = [store.url for store in self._stores], checkpoint.folder
+        if folder.url in urls:
+            return _Offer(skipped, urls.index(folder.url), "", checkpoint.manifest_bytes)
+        return _Offer(skipped, urls.index(folder.parent().url), folder.name, checkpoint.manifest_bytes)
+
+    def _check(self, offer: _Offer, streams: dict[str, list[Any]]) -> Any:
+        self.checkpoint = Checkpoint(self._stores[offer.store].child(offer.folder), offer.manifest)
+        return self._loader.check(self.checkpoint, streams)
+
+
+def _compare_requests(described: list[tuple[str, dict[str, Any]]]) -> dict[str, list[Any]]:
+    """Returns each random stream as every rank has it."""
+    requests, streams = zip(*described, strict=True)
+    require_same("restore alike")(requests)
+    keys = {key for own in streams for key in own}
+    return {key: [own.get(key, (-1 - rank, None)) for rank, own in enumerate(streams)] for key in keys}

@@ -1,0 +1,120 @@
+"""The order of a save."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dist_ckpt.errors import CheckpointError, RankLostError
+from dist_ckpt.events import Event, Reporter
+from dist_ckpt.format.manifest import Contents
+from dist_ckpt.protocol.coordinator import Coordinator
+from dist_ckpt.protocol.group import Group
+from dist_ckpt.run.commit import Attempt, ShardReport
+from dist_ckpt.storage import Store
+
+
+class Division(NamedTuple):
+    """How one save is divided among the ranks. The first three fields are those of `Contents`."""
+
+    per_rank_tensors: dict[str, int]
+    per_rank_values: dict[str, int]
+    sources: list[list[int]]
+    planned_bytes: list[int]  # of each rank
+
+
+class Shard(ABC):
+    """One rank's part of each save. `plan`, `divide` and `contents` are called on the leader only."""
+
+    @abstractmethod
+    def capture(self) -> bytes | None:
+        """Look at the state. Returns digests of its replicas, or None if the last plan no longer fits it."""
+
+    @abstractmethod
+    def outline(self) -> Any:
+        """The names and shapes of what was captured."""
+
+    @abstractmethod
+    def plan(self, outlines: list[Any]) -> Any:
+        """Returns the assignment that says which rank writes what."""
+
+    @abstractmethod
+    def adopt(self, assignment: Any) -> bytes:
+        """Returns digests that cover every byte of the replicas."""
+
+    @abstractmethod
+    def divide(self, digests: list[Any]) -> Division | None:
+        """Refuses replicas that differ. None if some rank needs a new plan."""
+
+    @abstractmethod
+    def take(self, division: Division, *, copy: bool) -> None:
+        """Set this rank's data aside. Without `copy`, the state must stay as it is until it is written."""
+
+    @abstractmethod
+    def write(self, folder: Store, attempt: Attempt) -> ShardReport:
+        """Make the files durable, and then the receipt."""
+
+    @abstractmethod
+    def contents(self, division: Division, reports: Sequence[ShardReport]) -> Contents: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Let go of all memory. A write that timed out may still be reading from it, so it is never reused."""
+
+
+class Save:
+    """Made once the ranks agree on what to write. `finish` may then run on another thread, with another group."""
+
+    def __init__(
+        self, group: Group, coordinator: Coordinator, shard: Shard, report: Reporter, step: int, metrics: object
+    ) -> None:
+        self._coordinator, self._shard, self._report, self._rank = coordinator, shard, report, group.rank
+        self._runtime = coordinator.run.runtime
+        self._started = self._runtime.monotonic()
+        self._failure: Exception | None = None
+        division = group.decide(shard.divide, shard.capture)
+        if division is None:  # the first save, or the state has changed shape
+            assignment = group.decide(shard.plan, shard.outline)
+            division = group.decide(shard.divide, shard.adopt, assignment)
+        assert division is not None
+        self._division = division
+        self.attempt = group.on_leader(coordinator.begin, step, metrics, slow=False)
+        self.folder = coordinator.run.store.child(self.attempt.id.folder)
+
+    def take(self, *, copy: bool) -> None:
+        try:
+            self._shard.take(self._division, copy=copy)
+        except Exception as error:
+            self._failure = error  # it reaches the other ranks with the outcome of their writes
+        else:
+            if copy:
+                self._announce("staged", self._division.planned_bytes[self._rank])
+
+    def finish(self, group: Group) -> None:
+        try:
+            reports = group.gather(self._write, slow=True)  # no manifest before every shard is durable
+            size = group.on_leader(self._commit, reports)
+        except CheckpointError as error:
+            self._shard.release()
+            if not isinstance(error, RankLostError):
+                group.on_leader(self._coordinator.after_failure)
+            raise
+        if group.rank != 0:
+            self._announce("committed", size)
+
+    def _write(self) -> ShardReport:
+        if self._failure is not None:
+            raise self._failure
+        return self._shard.write(self.folder, self.attempt)
+
+    def _commit(self, reports: list[ShardReport]) -> int:
+        contents = self._shard.contents(self._division, reports)
+        summary = self._coordinator.commit(self.attempt, contents, reports, self._division.planned_bytes)
+        self._announce("committed", summary.bytes)
+        self._coordinator.tidy()
+        return summary.bytes
+
+    def _announce(self, kind: Any, size: int) -> None:
+        seconds = self._runtime.monotonic() - self._started
+        self._report(Event(kind, self.attempt.id.step, self.folder.url, size, seconds))

@@ -1,0 +1,63 @@
+"""What a job was told to do with its run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from dist_ckpt.errors import UsageError, require_seconds
+from dist_ckpt.format.manifest import BestRule, Provenance
+from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.provenance import current_provenance, flatten_config
+from dist_ckpt.run.retention import Best, Keep, rule_of
+from dist_ckpt.storage import Location, Store, open_store
+
+_STORAGE_SHARE_OF_TIMEOUT = 0.8  # a silent store is then reported as such, before its rank looks silent
+
+
+class Settings(NamedTuple):
+    store: Store
+    keep: Keep = Keep()
+    best_rule: BestRule | None = None
+    start_over: bool = False
+    config: dict[str, Any] | None = None
+    backup: Store | None = None
+    backup_keep: Keep = Keep()
+    backup_timeout: float = 0.0
+    storage_options: Mapping[str, Any] | None = None
+    handoff: Handoff | None = None
+    provenance: Callable[[], Provenance] = current_provenance
+
+    @staticmethod
+    def checked(options: Mapping[str, Any]) -> Settings:
+        """From `Checkpointer`'s arguments, by name."""
+        best, timeout, wait = options["best"], options["timeout"], options["backup_timeout"]
+        if not (best is None or isinstance(best, Best)):
+            raise UsageError(f'best must be a dist_ckpt.Best, such as Best("val_loss", "min"), not {best!r}.')
+        for_run, for_backup = options["storage_options"], options["backup_storage_options"]
+        store = open_store(options["location"], for_run, timeout * _STORAGE_SHARE_OF_TIMEOUT)
+        backup, backup_keep = None, Keep()
+        if options["backup_to"] is not None:
+            backup = open_store(options["backup_to"], for_run if for_backup is None else for_backup, store.deadline)
+            if backup.url == store.url and for_backup is None:
+                raise UsageError("backup_to must be another location than the run's.")
+            backup_keep = Keep.checked(options["backup_keep_last"], options["backup_keep_every"], "backup_")
+        return Settings(
+            store=store,
+            keep=Keep.checked(options["keep_last"], options["keep_every"]),
+            best_rule=rule_of(best) if best else None,
+            start_over=options["start_over"],
+            config=flatten_config(options["config"]),
+            backup=backup,
+            backup_keep=backup_keep,
+            backup_timeout=timeout if wait is None else require_seconds("backup_timeout", wait),
+            storage_options=for_run,
+            handoff=Handoff.from_environment(),
+        )
+
+    @property
+    def stores(self) -> list[Store]:
+        return [self.store, self.backup] if self.backup else [self.store]
+
+    def open_source(self, location: Location | None) -> Store | None:
+        return None if location is None else open_store(location, self.storage_options, self.store.deadline)

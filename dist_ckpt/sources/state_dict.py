@@ -1,0 +1,102 @@
+"""Stored state as the nested dict that its objects' `state_dict()` would have given."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import unquote
+
+from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
+from dist_ckpt.format.names import is_under, split_key
+from dist_ckpt.format.tree import TAG, Tree
+from dist_ckpt.sources import contents
+from dist_ckpt.sources.readable import Readable
+
+
+class StateDict(ABC):
+    """`by_name` keys optimizer state by parameter name, as DCP's `get_state_dict` does, and not by number."""
+
+    def __init__(self, checkpoint: Readable, rank: int | None, only: Collection[str] = (), *, by_name: bool) -> None:
+        self._checkpoint, self._by_name = checkpoint, by_name
+        self._objects = {key: one for key, one in checkpoint.contents.objects.items() if contents.is_chosen(key, only)}
+        for name in only:
+            if not any(is_under(key, name) for key in self._objects):
+                choices = some(checkpoint.contents.objects, 20)
+                raise UsageError(f"There is no object named {name!r} in {checkpoint.url}. It has: {choices}.")
+        keys = (key for key in checkpoint.value_keys() if contents.owner_of(checkpoint, key) in self._objects)
+        self._trees = {key: checkpoint.value(key, rank) for key in keys}
+
+    def build(self) -> dict[Any, Any]:
+        built: dict[str, Any] = {}
+        for key in sorted(self._objects, key=lambda key: -key.count("/")):  # a container after what it holds
+            try:
+                built[key] = self._object(key, built)
+            except (KeyError, TypeError, AttributeError) as error:
+                raise CorruptCheckpointError(f"The stored object {key!r} is malformed: {error!r}.") from error
+        state: dict[Any, Any] = {}
+        for key in self._objects:
+            if not any(other != key and is_under(key, other) for other in self._objects):
+                *folders, name = map(_plain_name, key.split("/"))
+                place = state
+                for folder in folders:
+                    place = place.setdefault(folder, {})
+                place[name] = built[key]
+        state.setdefault("step", self._checkpoint.summary.step)
+        return state
+
+    @abstractmethod
+    def _decode(self, key: str, tree: Tree, objects: dict[str, Any] | None = None) -> Any:
+        """What stands for a stored value. `objects` are those built so far, by key."""
+
+    def _object(self, key: str, built: dict[str, Any]) -> Any:
+        kind = self._objects[key].kind
+        if kind == "module":
+            return {
+                name: self._decode(entry, self._trees.get(entry, {TAG: "tensor", "key": entry}))
+                for name, entry in contents.module_entries(self._checkpoint, key).items()
+            }
+        if kind == "optimizer":
+            return self._optimizer(key)
+        return self._decode(key, self._trees[key], built)
+
+    def _optimizer(self, key: str) -> dict[str, Any]:
+        groups = self._groups(key)
+        names = list(dict.fromkeys(name for group in groups for name in group["params"]))
+        labels = dict(zip(names, _parameter_names(names) if self._by_name else range(len(names)), strict=True))
+        rest = self._decode(key, self._trees[key])
+        packed = {**rest["other"], "state": dict(rest["state"])}
+        for name, label in labels.items():
+            state_key, stray_key = f"{key}/state/{name}", f"{key}/params/{name}"
+            if (state := self._trees[state_key]["state"]) is not None:
+                packed["state"][label] = self._decode(state_key, state)
+            if stray_key in self._trees:  # a parameter that no other object holds
+                packed.setdefault("parameters", {})[label] = self._decode(stray_key, self._trees[stray_key])
+        packed["param_groups"] = [{**group, "params": [labels[name] for name in group["params"]]} for group in groups]
+        return packed
+
+    def _groups(self, key: str) -> list[dict[str, Any]]:
+        """Pipeline stages each saved a part of a group. Parts with the same place and options are joined."""
+        records = [
+            {**tree, "options": self._decode(name, tree["options"])}
+            for name, tree in self._trees.items()
+            if name.startswith(f"{key}/groups/")
+        ]
+        groups: dict[tuple[int, str], dict[str, Any]] = {}
+        for record in sorted(records, key=lambda record: record["index"]):
+            group = groups.setdefault((record["index"], repr(record["options"])), {**record["options"], "params": []})
+            known = set(group["params"])
+            group["params"] += [name for name in record["params"] if name not in known]
+        return list(groups.values())
+
+
+def _plain_name(part: str) -> str | int:
+    """A key's part as the dict key that it came from."""
+    return int(part[2:]) if part.startswith("%#") and part[2:].isdecimal() else unquote(part)
+
+
+def _parameter_names(keys: list[str]) -> list[str]:
+    """Names within the module if the parameters are all of one, and with their objects' names in front if not."""
+    if len({split_key(key)[0] for key in keys}) == 1:
+        return [split_key(key)[1] for key in keys]
+    return [".".join(map(unquote, key.split("/"))) for key in keys]
