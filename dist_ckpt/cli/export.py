@@ -12,7 +12,7 @@ from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, size_t
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
-    from dist_ckpt.export.request import Exported
+    from dist_ckpt.export.options import Exported
     from dist_ckpt.format.checkpoint import Checkpoint
 
 _SHARD_SIZE = "5GB"
@@ -56,13 +56,13 @@ def export(
 ) -> None:
     """Write safetensors, a torch.save file or a stock DCP folder."""
     from dist_ckpt.export.destination import local_path
-    from dist_ckpt.export.request import Request
+    from dist_ckpt.export.options import ExportOptions
     from dist_ckpt.run.choose import with_checkpoint
 
     which, shard_bytes = options.parse_step(step), options.parse_size(max_shard_size, "--max-shard-size")
     if kind is not Format.SAFETENSORS and (copy_tied or max_shard_size != _SHARD_SIZE):
         raise UsageError("--max-shard-size and --copy-tied apply only to --format safetensors.")
-    request = Request(
+    export_options = ExportOptions(
         local_path(out), tuple(dict.fromkeys(only or ())), dtype.value if dtype else None, rank, overwrite
     )
 
@@ -71,11 +71,13 @@ def export(
             from dist_ckpt.export.weights import export_weights
 
             return checkpoint, export_weights(
-                checkpoint, request, progress_bar, max_shard_bytes=shard_bytes, copy_tied=copy_tied
+                checkpoint, export_options, progress_bar, max_shard_bytes=shard_bytes, copy_tied=copy_tied
             )
         from dist_ckpt.export.torch_formats import export_dcp, export_torch
 
-        return checkpoint, (export_dcp if kind is Format.DCP else export_torch)(checkpoint, request, progress_bar)
+        return checkpoint, (export_dcp if kind is Format.DCP else export_torch)(
+            checkpoint, export_options, progress_bar
+        )
 
     with options.unwinding_on_sigterm():
         checkpoint, done = with_checkpoint(options.open_location(location, storage_options, timeout), which, write)

@@ -28,7 +28,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Position:
+class SavedLoaderPosition:
     """Where one ElasticDataLoader goes on."""
 
     name: str
@@ -39,10 +39,10 @@ class Position:
 
 
 @dataclass
-class Fit:
+class SizeCheck:
     """How the saved state suits the new sizes."""
 
-    positions: list[Position] = field(default_factory=list)
+    positions: list[SavedLoaderPosition] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
@@ -53,8 +53,8 @@ def find_start(run: Store, backup: Store | None, step: int | None, *, again: boo
         raise UsageError(f"{run.url} is one checkpoint. Give the run's folder, and choose the checkpoint with --step.")
     stores = reachable([run, backup] if backup else [run])
     after = max(map(highest_generation, stores)) if again else 0
-    request = Handoff(run.url, False, step=step, after_generation=after, backup=backup.url if backup else None)
-    pending = request.pending_step(stores)
+    handoff = Handoff(run.url, False, step=step, after_generation=after, backup=backup.url if backup else None)
+    pending = handoff.pending_step(stores)
     search = Search(run, backup, "latest" if pending is None else pending)
     while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
         search.reject(CorruptCheckpointError(str(damage[0])))
@@ -62,25 +62,25 @@ def find_start(run: Store, backup: Store | None, step: int | None, *, again: boo
         if step is not None or not allow_empty:
             hint = "." if step is not None else ", or pass --allow-empty to start a new run there."
             raise CheckpointNotFoundError(f"There is no checkpoint in {run.url}. Check the location{hint}")
-        return Start(None, [], request, rolls_back=False)
-    return Start(checkpoint, search.skipped, request.expecting(checkpoint.summary), rolls_back=pending is not None)
+        return Start(None, [], handoff, rolls_back=False)
+    return Start(checkpoint, search.skipped, handoff.expecting(checkpoint.summary), rolls_back=pending is not None)
 
 
-def check_fit(checkpoint: Checkpoint, sizes: list[int]) -> Fit:
-    fit, objects, old = Fit(), checkpoint.contents.objects, checkpoint.summary.world_size
+def check_sizes(checkpoint: Checkpoint, sizes: list[int]) -> SizeCheck:
+    check, objects, old = SizeCheck(), checkpoint.contents.objects, checkpoint.summary.world_size
     for key, entry in objects.items():
         if entry.kind == "data":
-            _check_loader(checkpoint, key, sizes, fit)
+            _check_loader(checkpoint, key, sizes, check)
     private = [key for key, entry in objects.items() if entry.private]
     if private and sizes != [old]:
-        fit.warnings.append(
+        check.warnings.append(
             f"{some(private)}: per-rank state. At another size than {old} the job refuses it, unless the script "
             "gives a rule with PerRank(..., on_resize=...)."
         )
-    return fit
+    return check
 
 
-def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], fit: Fit) -> None:
+def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], check: SizeCheck) -> None:
     from dist_ckpt.data.order import Order  # it imports NumPy, which the other commands must not wait for
 
     state, old = checkpoint.value(key), checkpoint.summary.world_size
@@ -89,10 +89,12 @@ def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], fit: Fit) 
         and all(isinstance(state.get(name), int) for name in _LOADER_SIZES + _LOADER_COUNTS)
         and all(state[name] > 0 for name in _LOADER_SIZES)
     ):
-        fit.warnings.append(f"{key} is not the state of an ElasticDataLoader, so its size is not checked.")
+        check.warnings.append(f"{key} is not the state of an ElasticDataLoader, so its size is not checked.")
         return
     order = Order(**{part.name: state[part.name] for part in dataclasses.fields(Order)})
-    fit.positions.append(Position(key, state["epoch"], state["consumed"], order.length, order.global_batch_size))
+    check.positions.append(
+        SavedLoaderPosition(key, state["epoch"], state["consumed"], order.length, order.global_batch_size)
+    )
     peers = max(1, old // state["dp_size"])  # ranks that read the same data
     problems = {
         size: f"{size} ranks do not form such groups."
@@ -105,11 +107,11 @@ def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], fit: Fit) 
         return
     problem = problems[unfit[-1]]
     if peers > 1:  # only the script knows how it will group the new ranks
-        fit.warnings.append(
+        check.warnings.append(
             f"{key} was read by groups of {peers} ranks. If it still is, the job fails at world size "
             f"{some(unfit)}. {problem}"
         )
     elif unfit == sizes:
-        fit.refusals.append(f"{key}: {problem}")
+        check.refusals.append(f"{key}: {problem}")
     else:
-        fit.warnings.append(f"{key}: the job fails whenever its world size is {some(unfit)}. {problem}")
+        check.warnings.append(f"{key}: the job fails whenever its world size is {some(unfit)}. {problem}")

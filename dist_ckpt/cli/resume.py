@@ -11,7 +11,7 @@ import typer
 
 from dist_ckpt.cli.launch import Launcher
 from dist_ckpt.cli.launch_nodes import Nodes
-from dist_ckpt.cli.launch_plan import Fit, Start, check_fit, find_start
+from dist_ckpt.cli.launch_plan import SizeCheck, Start, check_sizes, find_start
 from dist_ckpt.cli.launch_script import Script
 from dist_ckpt.cli.output import complain, say, say_json, size_text, table
 from dist_ckpt.errors import EXIT_PREEMPTED, UsageError
@@ -96,14 +96,14 @@ def resume(
         start = find_start(open_store(run), second, step, again=again, allow_empty=allow_empty)
         saved = start.checkpoint
         nodes = Nodes.checked(nnodes, nproc_per_node, world_size, saved.summary.world_size if saved else None)
-        fit = check_fit(saved, nodes.world_sizes) if saved else Fit()
-        if fit.refusals and not skip_size_check:
+        check = check_sizes(saved, nodes.world_sizes) if saved else SizeCheck()
+        if check.refusals and not skip_size_check:
             raise UsageError(
-                f"{fit.refusals[0]} If the script now uses another batch or groups its ranks, pass --skip-size-check."
+                f"{check.refusals[0]} If the script now uses another batch or groups its ranks, pass --skip-size-check."
             )
         program = program or Script.recorded(saved.manifest.provenance.command if saved else None)
         arguments = [*nodes.options(passed), *program.for_torchrun()]
-        plan = _plan(start, nodes, fit, program, arguments)
+        plan = _plan(start, nodes, check, program, arguments)
         if as_json:
             say_json(plan, one_line=True)
         else:
@@ -118,7 +118,7 @@ def resume(
     raise typer.Exit(code)
 
 
-def _plan(start: Start, nodes: Nodes, fit: Fit, program: Script, arguments: list[str]) -> dict[str, Any]:
+def _plan(start: Start, nodes: Nodes, check: SizeCheck, program: Script, arguments: list[str]) -> dict[str, Any]:
     saved, step, sizes = start.checkpoint, start.handoff.step, nodes.world_sizes
     old = saved.summary.world_size if saved else None
     return {
@@ -130,9 +130,9 @@ def _plan(start: Start, nodes: Nodes, fit: Fit, program: Script, arguments: list
         "world_sizes": sizes,
         "rollback": None if step is None else {"step": step, "already_done": not start.rolls_back},
         "rng": "new" if old is None else "more" if sizes[-1] > old else "same" if sizes == [old] else "fewer",
-        "data": [dataclasses.asdict(position) for position in fit.positions],
+        "data": [dataclasses.asdict(position) for position in check.positions],
         "skipped": [{"step": one.step, "location": one.location, "problem": one.detail} for one in start.skipped],
-        "warnings": fit.refusals + fit.warnings,
+        "warnings": check.refusals + check.warnings,
         "command": ["torchrun", *_without_secrets(arguments, program)],
         "recorded_folder": program.folder,
     }

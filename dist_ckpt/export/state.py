@@ -9,7 +9,7 @@ import torch
 
 from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
 from dist_ckpt.export.casting import cast_bytes
-from dist_ckpt.export.request import Request
+from dist_ckpt.export.options import ExportOptions
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.format.names import is_under, split_key
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
@@ -24,16 +24,16 @@ from dist_ckpt.storage.memory import copy_bytes
 class PlainState:
     """`by_name` keys optimizer state by parameter name, as DCP's `get_state_dict` does, and not by number."""
 
-    def __init__(self, checkpoint: Checkpoint, request: Request, meter: Meter, *, by_name: bool) -> None:
-        self._checkpoint, self._request, self._by_name = checkpoint, request, by_name
+    def __init__(self, checkpoint: Checkpoint, options: ExportOptions, meter: Meter, *, by_name: bool) -> None:
+        self._checkpoint, self._options, self._by_name = checkpoint, options, by_name
         self._objects = {
-            k: one for k, one in checkpoint.contents.objects.items() if contents.is_chosen(k, request.only)
+            k: one for k, one in checkpoint.contents.objects.items() if contents.is_chosen(k, options.only)
         }
-        for name in request.only:
+        for name in options.only:
             if not any(is_under(key, name) for key in self._objects):
                 choices = some(checkpoint.contents.objects, 20)
                 raise UsageError(f"There is no object named {name!r} in {checkpoint.folder.url}. It has: {choices}.")
-        self._trees = {key: checkpoint.value(key, request.rank) for key in self._own(checkpoint.value_keys())}
+        self._trees = {key: checkpoint.value(key, options.rank) for key in self._own(checkpoint.value_keys())}
         self.tensors = self._read_tensors(meter)
 
     def build(self) -> dict[Any, Any]:
@@ -57,15 +57,15 @@ class PlainState:
         return [key for key in keys if contents.owner_of(self._checkpoint, key) in self._objects]
 
     def _read_tensors(self, meter: Meter) -> dict[str, torch.Tensor]:
-        checkpoint, request = self._checkpoint, self._request
+        checkpoint, options = self._checkpoint, self._options
         modules = [key for key, entry in self._objects.items() if entry.kind == "module"]
         entries = [key for module in modules for key in contents.module_entries(checkpoint, module).values()]
         weights = [key for key in entries if key not in self._trees]
         weights += [self._trees[key]["key"] for key in entries if tag_of(self._trees.get(key)) == "tensor"]
         keys = dict.fromkeys([*weights, *(node["key"] for node in tensor_nodes(list(self._trees.values())))])
-        request.check_rank(checkpoint, [*keys, *self._trees])
-        stored, cast = [checkpoint.tensor(key, request.rank) for key in keys], set(weights)
-        dtypes = [request.dtype_for(one.dtype) if one.key in cast else one.dtype for one in stored]
+        options.check_rank(checkpoint, [*keys, *self._trees])
+        stored, cast = [checkpoint.tensor(key, options.rank) for key in keys], set(weights)
+        dtypes = [options.dtype_for(one.dtype) if one.key in cast else one.dtype for one in stored]
         tensors = [new_tensor(one.shape, torch_dtype(dtype), CPU) for one, dtype in zip(stored, dtypes, strict=True)]
         unfilled = [memory_of(tensor) for tensor in tensors]
         with meter("Reading", sum(one.size for one in stored)) as progress:

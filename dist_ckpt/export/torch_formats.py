@@ -9,16 +9,16 @@ import torch
 from dist_ckpt.errors import CheckpointError, StorageError, some
 from dist_ckpt.events import log
 from dist_ckpt.export.destination import Destination
-from dist_ckpt.export.request import Exported, Request
+from dist_ckpt.export.options import Exported, ExportOptions
 from dist_ckpt.export.state import PlainState
 from dist_ckpt.format.checkpoint import Checkpoint
 from dist_ckpt.run.audit import Meter
 
 
-def export_torch(checkpoint: Checkpoint, request: Request, meter: Meter) -> Exported:
-    name = request.out.name
-    destination = Destination(request.out.parent, re.escape(name), [name], overwrite=request.overwrite)
-    plain = PlainState(checkpoint, request, meter, by_name=False)
+def export_torch(checkpoint: Checkpoint, options: ExportOptions, meter: Meter) -> Exported:
+    name = options.out.name
+    destination = Destination(options.out.parent, re.escape(name), [name], overwrite=options.overwrite)
+    plain = PlainState(checkpoint, options, meter, by_name=False)
     state = plain.build()
     state.setdefault("step", checkpoint.summary.step)
     with destination.staging() as stage:
@@ -26,24 +26,24 @@ def export_torch(checkpoint: Checkpoint, request: Request, meter: Meter) -> Expo
             with open(stage / name, "wb") as file:
                 torch.save(state, file)
         except RuntimeError as error:  # how torch reports a full disk
-            raise StorageError(f"Cannot write {request.out}: {error.__context__ or error}.") from error
+            raise StorageError(f"Cannot write {options.out}: {error.__context__ or error}.") from error
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stage / name):
             log.warning(
                 "%s does not load with weights_only=True, because the state has: %s. --only can leave objects out.",
-                request.out,
+                options.out,
                 some(sorted(unsafe)),
             )
     return Exported(destination.files, len(plain.tensors))
 
 
-def export_dcp(checkpoint: Checkpoint, request: Request, meter: Meter) -> Exported:
+def export_dcp(checkpoint: Checkpoint, options: ExportOptions, meter: Meter) -> Exported:
     import torch.distributed.checkpoint as dcp  # slow, and the other formats do without
 
     from dist_ckpt.engine.dcp_calls import call_alone
 
     files = r"\.metadata|__[0-9]+_[0-9]+\.distcp"
-    destination = Destination(request.out, files, [".metadata"], overwrite=request.overwrite)
-    plain = PlainState(checkpoint, request, meter, by_name=True)
+    destination = Destination(options.out, files, [".metadata"], overwrite=options.overwrite)
+    plain = PlainState(checkpoint, options, meter, by_name=True)
     state = plain.build()
     state.setdefault("step", checkpoint.summary.step)
     with destination.staging() as stage:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dist_ckpt.errors import UsageError, some
 from dist_ckpt.events import log
 from dist_ckpt.export.destination import Destination
-from dist_ckpt.export.request import Exported, Request
+from dist_ckpt.export.options import Exported, ExportOptions
 from dist_ckpt.format.checkpoint import Checkpoint, StoredTensor
 from dist_ckpt.format.dtypes import ITEM_SIZES, SAFETENSORS_NAMES
 from dist_ckpt.format.shards import safetensors_header
@@ -36,21 +36,21 @@ class _Weight(NamedTuple):
 
 
 def export_weights(
-    checkpoint: Checkpoint, request: Request, meter: Meter, *, max_shard_bytes: int, copy_tied: bool = False
+    checkpoint: Checkpoint, options: ExportOptions, meter: Meter, *, max_shard_bytes: int, copy_tied: bool = False
 ) -> Exported:
-    destination = Destination(request.out, _FILES, (_SINGLE, _INDEX), overwrite=request.overwrite)
-    keys = _tensor_keys(checkpoint, _model_name(checkpoint, request.only), request.rank)
-    request.check_rank(checkpoint, keys.values())
+    destination = Destination(options.out, _FILES, (_SINGLE, _INDEX), overwrite=options.overwrite)
+    keys = _tensor_keys(checkpoint, _model_name(checkpoint, options.only), options.rank)
+    options.check_rank(checkpoint, keys.values())
     weights, tied = [], {}
     first_names: dict[str, str] = {}
     for name, key in keys.items():
         if first_names.setdefault(key, name) != name and not copy_tied:
             tied[name] = first_names[key]
             continue
-        stored = checkpoint.tensor(key, request.rank)
+        stored = checkpoint.tensor(key, options.rank)
         if stored.dtype not in _HEADER_NAMES or name == "__metadata__":
             raise UsageError(f"safetensors cannot hold {name} ({stored.dtype}). Export with --format torch.")
-        weights.append(_Weight(name, stored, request.dtype_for(stored.dtype)))
+        weights.append(_Weight(name, stored, options.dtype_for(stored.dtype)))
     shards, metadata = _shards(weights, max_shard_bytes), _metadata(checkpoint, tied)
     with destination.staging() as stage, meter("Exporting", sum(one.stored.size for one in weights)) as progress:
         for file_name, shard in shards.items():

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, Checkpoint, StochasticWe
 from dist_ckpt.checkpointer import Checkpointer
 from dist_ckpt.data.loader import ElasticDataLoader
 from dist_ckpt.errors import UsageError
-from dist_ckpt.integrations.lightning.fit import Fit
+from dist_ckpt.integrations.lightning.fit import CheckpointedFit
 from dist_ckpt.storage import Location
 
 
@@ -31,7 +31,7 @@ class ElasticCheckpoint(Checkpoint):
         if options.get("start_over"):
             raise UsageError("ElasticCheckpoint always resumes. To start over, give it a new location.")
         self._location, self._options = location, options
-        self._fit: Fit | None = None
+        self._fit: CheckpointedFit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -49,7 +49,7 @@ class ElasticCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not getattr(trainer, "fast_dev_run", False):
-            self._fit = Fit(trainer, self._location, self._options)
+            self._fit = CheckpointedFit(trainer, self._location, self._options)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit and any(isinstance(one, ElasticDataLoader) for one in self._fit.loops.validation_loaders):

@@ -10,16 +10,16 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 
 from dist_ckpt.checkpointer import Checkpointer
 from dist_ckpt.integrations.lightning.loops import Loops
-from dist_ckpt.integrations.lightning.position import Position
+from dist_ckpt.integrations.lightning.position import TrainLoaderPosition
 from dist_ckpt.integrations.lightning.trainer_state import TrainerState, real_optimizers
 from dist_ckpt.state.per_rank import PerRank
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.storage import Location
 
 
-class Fit:
+class CheckpointedFit:
     def __init__(self, trainer: Trainer, location: Location, options: Mapping[str, Any]) -> None:
-        self._trainer, self.loops, self._position = trainer, Loops(trainer), Position(trainer)
+        self._trainer, self.loops, self._position = trainer, Loops(trainer), TrainLoaderPosition(trainer)
         self._trainer_state = TrainerState(trainer, self._progress)
         self._state: dict[str, Any] = {
             "model": trainer.lightning_module,

@@ -11,7 +11,7 @@ from dist_ckpt.errors import StateMismatchError, UsageError
 from dist_ckpt.state.stateful import DataPosition
 
 
-class Position(DataPosition):
+class TrainLoaderPosition(DataPosition):
     """Lightning stops after `len(loader)` batches and never exhausts the loader, so its epochs are turned here."""
 
     loader: ElasticDataLoader

@@ -14,7 +14,7 @@ CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportOptions:
     out: Path
     only: tuple[str, ...] = ()
     dtype: str | None = None
