@@ -14,7 +14,39 @@ EventKind = Literal["staged", "committed", "backed_up", "backup_failed", "restor
 
 @dataclass(frozen=True)
 class Event:
-    """One thing that happened to one checkpoint."""
+    """A report of something that happened to one checkpoint.
+
+    A `Checkpointer` passes each event to its `on_event` callback, and on rank 0 also writes it to the `dist_ckpt`
+    logger. The callback may be called from a background thread. If it raises, the exception is logged and ignored.
+
+    Attributes:
+        kind: What happened. Every rank reports these four kinds:
+            "staged": This rank has copied its state for a background save, and training can go on.
+            "committed": The checkpoint is complete in storage, and can be restored.
+            "restored": The checkpoint has been loaded into the state.
+            "skipped": A restore passed over this checkpoint because it is damaged.
+            Only rank 0 reports the other three:
+            "deleted": The checkpoint was removed from the run or from the backup.
+            "backed_up": The checkpoint has been copied to the backup.
+            "backup_failed": The checkpoint could not be copied to the backup. Training goes on.
+        step: The step of the checkpoint.
+        location: The path or URL of the checkpoint's folder. For "backup_failed", it is that of the backup.
+        bytes: For "staged" and "restored", the bytes that this rank copied or read. For "committed" and "backed_up",
+            the size of the whole checkpoint. For "deleted", the space that was freed. Otherwise it is 0.
+        seconds: How long the work took. For "staged" this is how long training paused, and for "committed" it is
+            counted from the start of the save. It is 0 for "skipped" and "backup_failed".
+        detail: More information as text, or an empty string. It describes the damage for "skipped", and the cause
+            for "backup_failed".
+
+    Example:
+        def on_event(event):
+            if event.kind == "committed":
+                print(f"Saved step {event.step}: {event.bytes / 1e9:.1f} GB in {event.seconds:.1f} s")
+
+        with Checkpointer("runs/gpt", {"model": model}, on_event=on_event) as ckpt:
+            ckpt.restore()
+            ckpt.save(100)
+    """
 
     kind: EventKind
     step: int

@@ -25,11 +25,55 @@ _OWN_OPTIONS = ("batch_size", "sampler", "batch_sampler", "generator")
 
 
 class ElasticDataLoader(DataPosition):
-    """Batches of a map-style dataset, in a global order that depends on neither world size nor worker count.
+    """A data loader that resumes in the middle of an epoch, at any world size.
 
-    Each rank gets an equal slice of every global batch. With `micro_batch_size` that slice comes in
-    `accumulation_steps` batches. Tensor- and pipeline-parallel peers pass the same `dp_rank` and `dp_size`.
-    Other options go to `torch.utils.data.DataLoader`.
+    Use it in place of `DataLoader` and `DistributedSampler`, and put it in the state of the `Checkpointer`. Each rank
+    gets an equal slice of every global batch. The global order of the samples depends on neither the world size nor
+    the number of workers, so a resumed job sees the batches that the first job would have seen.
+
+    The global random generators of Python, NumPy and torch are seeded for each sample from its position, so random
+    augmentation repeats as well. The random state of the training loop is not affected.
+
+    Args:
+        dataset: A map-style dataset, which has `__len__` and `__getitem__`.
+        global_batch_size: The number of samples in one optimizer step, over all data-parallel ranks together. The
+            number of data-parallel ranks must divide it.
+        shuffle: Whether each epoch visits the samples in a new random order.
+        seed: The seed of the order and of the augmentation. Pass the same value on every rank.
+        drop_last: Whether to leave out an epoch's last global batch if it is short. With False, that batch must
+            have at least one sample for every rank.
+        dp_rank: This process's data-parallel rank. By default it is the process's global rank. Tensor-parallel and
+            pipeline-parallel peers, which must read the same samples, pass the same value.
+        dp_size: The number of data-parallel ranks. By default it is the world size. Give both `dp_rank` and
+            `dp_size`, or neither.
+        micro_batch_size: For gradient accumulation, the most samples in one yielded batch. If this rank's slice of
+            a global batch is larger, it is yielded in `accumulation_steps` parts of this size, which must divide it.
+        **options: Passed to `torch.utils.data.DataLoader`, such as `num_workers`, `collate_fn` and `pin_memory`.
+            The loader decides the order and the batches itself, so it refuses `batch_size`, `sampler`,
+            `batch_sampler`, `generator` and `in_order=False`.
+
+    Attributes:
+        dataset: The dataset that was passed in.
+        accumulation_steps: How many yielded batches make up one optimizer step. It is 1 without `micro_batch_size`.
+
+    Raises:
+        UsageError: The dataset is not map-style, or with `drop_last` is shorter than one global batch; the batch
+            cannot be divided among the ranks or into micro-batches; or another argument is invalid.
+
+    Example:
+        loader = ElasticDataLoader(dataset, global_batch_size=256, micro_batch_size=8, num_workers=4)
+        state = {"model": model, "optimizer": optimizer, "data": loader}
+        with Checkpointer("runs/gpt", state, every_steps=100) as ckpt:
+            restored = ckpt.restore()
+            step = restored.step if restored else 0
+            while loader.epoch < 3:
+                for batch in loader:
+                    (compute_loss(model, batch) / loader.accumulation_steps).backward()
+                    if loader.at_step_boundary:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                        step += 1
+                        ckpt.maybe_save(step)
     """
 
     def __init__(
@@ -79,16 +123,22 @@ class ElasticDataLoader(DataPosition):
 
     @property
     def epoch(self) -> int:
-        """Advances when an iteration is exhausted."""
+        """The number of the current epoch, counted from 0.
+
+        It advances when a loop over the loader runs to its end, and not when you break out of the loop.
+        """
         return self._epoch
 
     @property
     def at_step_boundary(self) -> bool:
-        """Whether the last batch completed a global batch: the time to step the optimizer, and to save."""
+        """Whether the batch that was yielded last completed a global batch.
+
+        Step the optimizer and save only when this is true. Without `micro_batch_size` it is always true.
+        """
         return self._at_step_boundary
 
     def __len__(self) -> int:
-        """The batches in a whole epoch."""
+        """Return the number of batches that this rank gets in a whole epoch. Each micro-batch counts as one."""
         order = self._order
         steps, tail = divmod(order.length, order.global_batch_size)
         return steps * self.accumulation_steps + (
@@ -96,7 +146,18 @@ class ElasticDataLoader(DataPosition):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the current epoch."""
+        """Iterate over this rank's remaining batches of the current epoch.
+
+        After a restore or a `break`, iteration begins with the first global batch that was not completed. If that
+        happened after an epoch's last batch, the next iteration yields nothing and advances `epoch`.
+
+        Returns:
+            An iterator over collated batches.
+
+        Raises:
+            UsageError: The dataset's length has changed. The iterator also raises this if it is used after the loader
+                was restored, or after a newer iteration began.
+        """
         if len(self.dataset) != self._order.length:
             raise UsageError(f"The dataset's length changed from {self._order.length} to {len(self.dataset)}.")
         self._iteration += 1
@@ -123,6 +184,17 @@ class ElasticDataLoader(DataPosition):
             raise UsageError("The loader was restored, or iterated again, during this iteration. Start a new one.")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the loader's position. A `Checkpointer` calls this for you when it saves.
+
+        Returns:
+            A dict with the epoch, the number of samples that all ranks together have consumed in it, and the settings
+            that decide the order. It is the same on every rank. Batches that workers have only prefetched do not
+            count as consumed.
+
+        Raises:
+            UsageError: Only some micro-batches of a global batch have been yielded. Save after `optimizer.step()`,
+                when `at_step_boundary` is true.
+        """
         if not self._at_step_boundary:
             raise UsageError(
                 "The loader is in the middle of a global batch, whose gradients a checkpoint would lose. "
@@ -131,6 +203,18 @@ class ElasticDataLoader(DataPosition):
         return {**vars(self._order), "epoch": self._epoch, "consumed": self._consumed, "dp_size": self._size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Move the loader to a saved position. A `Checkpointer` calls this for you when it restores.
+
+        Start a new iteration afterwards. If `global_batch_size` or `drop_last` has changed, the loader logs a warning
+        and goes on with the same order of samples, in different batches.
+
+        Args:
+            state: What `state_dict` returned, at any world size.
+
+        Raises:
+            StateMismatchError: `state` is not from an `ElasticDataLoader`; the dataset's length, `seed` or `shuffle`
+                has changed; or the rest of the epoch cannot be divided among the present ranks.
+        """
         self._check_state(state)
         for name in ("global_batch_size", "drop_last"):
             if state[name] != getattr(self._order, name) and self._rank == 0:

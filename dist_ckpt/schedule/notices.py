@@ -20,7 +20,33 @@ _AZURE_ENDINGS = {"Preempt", "Terminate", "Reboot", "Redeploy"}  # a Freeze lose
 
 @dataclass(frozen=True)
 class CloudNotice:
-    """Which cloud to ask ("aws", "gcp" or "azure"), how often, and at which address if not the usual one."""
+    """Tells a `Checkpointer` how to watch for a cloud's announcement that this machine will be preempted.
+
+    A cloud announces a preemption on its metadata service before it sends any signal. Given a `CloudNotice` as
+    `notice=`, the `Checkpointer` polls that service from one rank of each machine, and treats a notice like SIGTERM:
+    `maybe_save` commits a checkpoint and raises `Preempted`. `notice="aws"` is short for `notice=CloudNotice("aws")`.
+
+    If the service does not answer, one warning is logged and polling goes on. A notice that is already showing when
+    the job starts is logged and ignored, because obeying it would restart the job in a loop.
+
+    Args:
+        cloud: The cloud that the job runs on: "aws", "gcp" or "azure".
+        endpoint: The base URL of the metadata service, beginning with http:// or https://. By default it is the
+            cloud's standard address.
+        every_seconds: The pause between two polls, in seconds.
+
+    Raises:
+        UsageError: `cloud` is not one of the three names, `endpoint` is not such a URL, or `every_seconds` is not a
+            positive number.
+
+    Example:
+        notice = CloudNotice("aws", every_seconds=5)
+        with Checkpointer("s3://bucket/gpt", state, every_seconds=600, notice=notice) as ckpt:
+            restored = ckpt.restore()
+            for step in range(restored.step + 1 if restored else 1, 10_001):
+                train_one_step()
+                ckpt.maybe_save(step)
+    """
 
     cloud: str
     endpoint: str | None = field(default=None, kw_only=True)

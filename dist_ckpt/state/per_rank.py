@@ -20,11 +20,32 @@ ResizeRule = Literal["reset", "rank0"] | Callable[[list[Any], int, int], Any]
 
 
 class PerRank(Generic[T]):
-    """Marks an object whose state is each rank's own. At the same world size every rank gets its own back.
+    """Marks an object in the state as different on each rank, such as a replay buffer.
 
-    At another size the restore is refused, unless `on_resize` is "reset" (leave the object as it was built),
-    "rank0" (all ranks take the lowest old rank's), or a function `(states, rank, world_size) -> state` that gets
-    the saved states of the old ranks and returns this rank's.
+    Every rank's copy is saved, and at the same world size each rank gets its own copy back. Wrap the object only in
+    the state that you give to the `Checkpointer`, and go on using the object itself: it is restored in place.
+
+    Args:
+        obj: Anything that the state can hold, such as a dict, a module or an object with `state_dict` and
+            `load_state_dict`. It is kept as the attribute `obj`.
+        on_resize: What a restore does when the world size differs from the checkpoint's.
+            None: The restore raises `StateMismatchError`. This is the default.
+            "reset": The object is left as it is, and is listed in `Restored.reset`.
+            "rank0": Every rank gets the state of the lowest old rank that had the object.
+            A function: Each rank calls `on_resize(states, rank, world_size)` with a list of the old ranks' saved
+            states, in rank order, and with its own rank and the new world size. The result is loaded into the object.
+
+    Raises:
+        UsageError: `on_resize` is none of these, or it is a function and `obj` is an optimizer.
+
+    Example:
+        def deal(states, rank, world_size):
+            episodes = [episode for state in states for episode in state["episodes"]]
+            return {"episodes": episodes[rank::world_size]}
+
+        replay = {"episodes": []}
+        with Checkpointer("runs/agent", {"model": model, "replay": PerRank(replay, on_resize=deal)}) as ckpt:
+            ckpt.restore()
     """
 
     def __init__(self, obj: T, on_resize: ResizeRule | None = None) -> None:

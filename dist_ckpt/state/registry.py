@@ -30,10 +30,40 @@ def register_type(
     encode: Callable[[T], Any] | None = None,
     decode: Callable[[Any], T] | None = None,
 ) -> type[T]:
-    """Let instances of `cls` be saved. Works as a class decorator too.
+    """Allow instances of a class to be saved in checkpoints. This also works as a class decorator.
 
-    Dataclasses, named tuples and enums need nothing more. For other types, `encode` turns an instance into
-    values that can be saved, and `decode` turns those back. `name` (by default the class's) is what is stored.
+    Checkpoints contain no pickles, so a value of an unknown class is refused with `UnsupportedStateError`. Register
+    the class on every rank before saving, and again in any program that restores the value. A dataclass, a named
+    tuple or an enum needs only `cls`. Any other class needs both `encode` and `decode`.
+
+    Args:
+        cls: The class. Its subclasses are not covered, and must be registered separately.
+        name: The name under which checkpoints store the type. By default it is the class's name without its module,
+            so the class may move to another module. If you rename the class, pass its old name here.
+        encode: A function that turns an instance into values that can be saved, such as numbers, strings, tensors,
+            and lists or dicts of them.
+        decode: A function that builds an instance from what `encode` returned.
+
+    Returns:
+        The class `cls`, unchanged.
+
+    Raises:
+        UsageError: `cls` is not a class, `encode` or `decode` is needed and missing, or another class is already
+            registered under the same name.
+
+    Example:
+        @register_type
+        @dataclasses.dataclass(frozen=True)
+        class Phase:
+            name: str
+            until: int
+
+        register_type(slice, encode=lambda part: (part.start, part.stop, part.step), decode=lambda ends: slice(*ends))
+
+        curriculum = {"phase": Phase("warm-up", 1000), "window": slice(0, 128)}
+        with Checkpointer("runs/gpt", {"curriculum": curriculum}) as ckpt:
+            ckpt.restore()
+            ckpt.save(100)
     """
     if not isinstance(cls, type):
         raise UsageError(f"register_type takes a class, not {cls!r}.")
