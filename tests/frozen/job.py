@@ -1,13 +1,10 @@
-"""The job whose checkpoints are frozen. Its state at a step is known without training.
+"""The job that wrote `format-1`. Its state at a step is known without training.
 
-`python -m tests.frozen.job FOLDER` writes the run for a new format. Existing folders are never rewritten.
+`freeze.py` runs `write_run` against the release that defines the format.
 """
-
-import tests.support.environment  # noqa: F401  # isort: skip
 
 import collections
 import dataclasses
-import sys
 
 import numpy as np
 import torch
@@ -17,8 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from dist_ckpt import Best, Checkpointer, ElasticDataLoader, PerRank, checkpointer, register_type
-from dist_ckpt.format.manifest import Provenance
+from dist_ckpt import Best, Checkpointer, ElasticDataLoader, PerRank, register_type
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
 from tests.support.training import Samples, seed_all
@@ -52,8 +48,8 @@ def build(step=None):
     if step is not None:
         for number, parameter in enumerate(model.parameters()):
             with torch.no_grad():
-                parameter.copy_(_counting(parameter, step + number))
-            moments = {"exp_avg": _counting(parameter, -step), "exp_avg_sq": _counting(parameter, 100 * step)}
+                parameter.copy_(counting(parameter, step + number))
+            moments = {"exp_avg": counting(parameter, -step), "exp_avg_sq": counting(parameter, 100 * step)}
             optimizer.state[parameter] = {"step": torch.tensor(float(step)), **moments}
         model[1].running_mean.fill_(rank + step)
         optimizer.param_groups[0]["lr"], scheduler.last_epoch = 0.5**step, step
@@ -64,13 +60,12 @@ def build(step=None):
     return state
 
 
-def _counting(like: DTensor, start):
+def counting(like: DTensor, start):
     whole = torch.arange(like.numel(), dtype=torch.float32).view(like.shape) + start
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def write(rank, run, resume, losses):
-    checkpointer.current_provenance = Provenance  # no paths of the machine that wrote it
     state = build()
     with Checkpointer(run, state, best=Best("loss"), config={"lr": 0.5}) as ckpt:
         ckpt.restore(resume)
@@ -80,16 +75,13 @@ def write(rank, run, resume, losses):
 
 
 def write_milestone(rank, run):
-    from dist_ckpt.engine import milestone
-
-    milestone.current_provenance = Provenance
     with Checkpointer(run, build()) as ckpt:
         ckpt.restore()
         ckpt.milestone("eval", 4, range(3), list, files=lambda results: {"plot.txt": b"frozen"})
 
 
-if __name__ == "__main__":
-    run_ranks(3, write, sys.argv[1], "latest", {1: 0.2, 2: 0.1})
-    assert dist_ckpt("pin", sys.argv[1], "--step", "2").code == 0
-    run_ranks(3, write, sys.argv[1], 1, {3: 0.3})
-    run_ranks(3, write_milestone, sys.argv[1])
+def write_run(run):
+    run_ranks(3, write, run, "latest", {1: 0.2, 2: 0.1})
+    assert dist_ckpt("pin", run, "--step", "2").code == 0
+    run_ranks(3, write, run, 1, {3: 0.3})
+    run_ranks(3, write_milestone, run)
