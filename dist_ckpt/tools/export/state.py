@@ -16,23 +16,23 @@ from dist_ckpt.state.decode import decode
 from dist_ckpt.state.tensors import CPU, memory_of, new_tensor, torch_dtype
 from dist_ckpt.storage.buffers import copy_bytes
 from dist_ckpt.tools.export.casting import cast_bytes
-from dist_ckpt.tools.export.request import Request
+from dist_ckpt.tools.export.options import ExportOptions
 
 
 class PlainState(StateDict):
-    def __init__(self, checkpoint: Checkpoint, request: Request, meter: Meter, *, by_name: bool) -> None:
-        super().__init__(checkpoint, request.rank, request.only, by_name=by_name)
-        self.tensors = self._read_tensors(checkpoint, request, meter)
+    def __init__(self, checkpoint: Checkpoint, options: ExportOptions, meter: Meter, *, by_name: bool) -> None:
+        super().__init__(checkpoint, options.rank, options.only, by_name=by_name)
+        self.tensors = self._read_tensors(checkpoint, options, meter)
 
-    def _read_tensors(self, checkpoint: Checkpoint, request: Request, meter: Meter) -> dict[str, torch.Tensor]:
+    def _read_tensors(self, checkpoint: Checkpoint, options: ExportOptions, meter: Meter) -> dict[str, torch.Tensor]:
         modules = [key for key, entry in self._objects.items() if entry.kind == "module"]
         entries = [key for module in modules for key in contents.module_entries(checkpoint, module).values()]
         weights = [key for key in entries if key not in self._trees]
         weights += [self._trees[key]["key"] for key in entries if tag_of(self._trees.get(key)) == "tensor"]
         keys = dict.fromkeys([*weights, *(node["key"] for node in tensor_nodes(list(self._trees.values())))])
-        request.check_rank(checkpoint, [*keys, *self._trees])
-        stored, cast = [checkpoint.tensor(key, request.rank) for key in keys], set(weights)
-        dtypes = [request.dtype_for(one.dtype) if one.key in cast else one.dtype for one in stored]
+        options.check_rank(checkpoint, [*keys, *self._trees])
+        stored, cast = [checkpoint.tensor(key, options.rank) for key in keys], set(weights)
+        dtypes = [options.dtype_for(one.dtype) if one.key in cast else one.dtype for one in stored]
         tensors = [new_tensor(one.shape, torch_dtype(dtype), CPU) for one, dtype in zip(stored, dtypes, strict=True)]
         unfilled = [memory_of(tensor) for tensor in tensors]
         with meter("Reading", sum(one.size for one in stored)) as progress:
