@@ -88,7 +88,9 @@ class keep_global_rng:
 
     def __exit__(self, *exception: object) -> None:
         for stream, state in self._saved:
-            stream.set(state)
+            # Any write to a CUDA generator makes cuDNN reseed the dropout of RNNs. torch's states are bytes.
+            if not (isinstance(state, bytes) and stream.get() == state):
+                stream.set(state)
 
 
 def token_of(stream: Stream) -> int:
