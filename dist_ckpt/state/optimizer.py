@@ -28,6 +28,11 @@ class ParameterName(NamedTuple):
     is_stored: bool  # by another object of the state
 
 
+class _GroupPlan(NamedTuple):
+    options: Pending | None  # None if the group keeps its own
+    counts_on_device: bool  # by the options that it will have after the restore
+
+
 def hidden_optimizers(optimizer: Any) -> Iterator[tuple[str, torch.optim.Optimizer]]:
     """The optimizers inside a wrapper, such as SAM or Lookahead, whose inherited `state_dict` leaves them out."""
     if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
@@ -114,19 +119,22 @@ class OptimizerAdapter(Adapter):
         out.values[key] = out.values[key]._replace(tree=record)
 
     def prepare(self, source: Source) -> Apply:
-        options = self._prepare_groups(source)
+        plans = self._prepare_groups(source)
+        options = [plan.options for plan in plans]
         for group in self.obj.param_groups:
+            for option in filter(is_dense, group.values()):
+                source.reserve(option)
             for parameter in group["params"]:
                 self._prepare_stray(source, parameter)
         states: dict[int, tuple[Pending, list[str]]] = {}
-        for group in self._inner.param_groups:
+        for group, plan in zip(self._inner.param_groups, plans, strict=True):
             for parameter in group["params"]:
                 key = f"{self.key}/state/{self._names[id(parameter)].name}"
                 if not source.has_value(key):
                     source.findings.missing.append(key)
                     continue
                 record = _state_record(source.tree(key), key)
-                place = functools.partial(self._place, source, key, record, parameter, group)
+                place = functools.partial(self._place, source, key, record, parameter, plan.counts_on_device)
                 states[id(parameter)] = source.subtree(key, record["state"], place), record.get("derived", [])
         rest = source.value(self.key)
 
@@ -145,7 +153,7 @@ class OptimizerAdapter(Adapter):
             for node in tensor_nodes(source.tree(key)):
                 source.overwrite(key, source.stored(node["key"]), parameter)
 
-    def _prepare_groups(self, source: Source) -> list[Pending | None]:
+    def _prepare_groups(self, source: Source) -> list[_GroupPlan]:
         """Each live group's options. Pipeline stages each saved a part of a group, so groups match by parameter."""
         live_names = [self._group_names(group) for group in self.obj.param_groups]
         wanted = {name for names in live_names for name in names}
@@ -154,7 +162,7 @@ class OptimizerAdapter(Adapter):
             if key.startswith(f"{self.key}/groups/") and source.has_value(key):
                 names = _group_record(source.checkpoint.value(key, source.saved_rank), key)["params"]
                 group_of.update(dict.fromkeys(wanted.intersection(names), key))
-        chosen: list[Pending | None] = []
+        chosen: list[_GroupPlan] = []
         seen: set[str] = set()
         last_index = -1
         for index, names in enumerate(live_names):
@@ -175,7 +183,8 @@ class OptimizerAdapter(Adapter):
             last_index = min((one["index"] for one in records), default=last_index)
             options = [source.subtree(key, one["options"]) for key, one in zip(keys, records, strict=True)]
             source.findings.after_read.append(functools.partial(_require_same_tensors, options, mismatch))
-            chosen.append(options[0] if options else None)
+            in_force = records[0]["options"] if records else self.obj.param_groups[index]
+            chosen.append(_GroupPlan(options[0] if options else None, _counts_on_device(in_force)))
         return chosen
 
     def _place(
@@ -184,7 +193,7 @@ class OptimizerAdapter(Adapter):
         key: str,
         record: Tree,
         parameter: torch.Tensor,
-        group: Mapping[str, Any],
+        counts_on_device: bool,
         node: Tree,
         stored: StoredTensor,
     ) -> torch.Tensor:
@@ -193,17 +202,20 @@ class OptimizerAdapter(Adapter):
         if source.allow_cast and stored.dtype == record["dtype"] and not is_counter and stored.shape:
             source.may_cast(stored.key, dtype, parameter.dtype)
             dtype = parameter.dtype  # moments follow a parameter that is cast
+        # Live state is restored where it lies, since a captured CUDA graph keeps its address.
+        live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
         has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)
         if has_its_shape and not is_counter and ("sharded" in node) == ("sharded" in record):
-            live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
             fits = live is not None and live.dtype == dtype and _is_placed_like(live, parameter)
             reused = source.reuse(node, stored, live) if fits else None
             return reused if reused is not None else source.fill(stored, sharding.new_like(parameter, dtype))
         if "sharded" in node:
             return source.new(node, stored, parameter if isinstance(parameter, DTensor) else None, dtype)
         # Scalars stay on the CPU unless the kernels that read them run on the device.
-        on_device = stored.shape or node.get("accelerator") or group.get("capturable") or group.get("fused")
-        return source.fill(stored, new_tensor(stored.shape, dtype, parameter.device if on_device else CPU))
+        device = parameter.device if stored.shape or node.get("accelerator") or counts_on_device else CPU
+        fits = live is not None and not isinstance(live, DTensor) and (live.dtype, live.device) == (dtype, device)
+        reused = source.reuse(node, stored, live) if fits else None
+        return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
 
     def _load(self, options: list[Pending | None], states: Mapping[int, tuple[Pending, list[str]]], rest: Any) -> None:
         packed: dict[Any, Any] = dict(rest["state"])
@@ -277,6 +289,10 @@ def _comparable(options: Tree) -> Tree:
     if not isinstance(options, dict):
         return options
     return {name: None if any(tensor_nodes(value)) else value for name, value in options.items()}
+
+
+def _counts_on_device(options: Tree) -> bool:
+    return isinstance(options, dict) and bool(options.get("capturable") or options.get("fused"))
 
 
 def _is_placed_like(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:

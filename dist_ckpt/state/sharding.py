@@ -165,13 +165,16 @@ def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     )
     if not isinstance(template, DTensor):
         return made
-    mesh, placements = template.device_mesh, template.placements
-    return DTensor.from_local(made, mesh, placements, shape=template.shape, stride=template.stride())
+    return _empty_dtensor(made, template.device_mesh, template.placements, template.shape, template.stride())
 
 
 def new_sharded(
-    shape: Shape, dtype: torch.dtype, description: dict[str, Any], meshes: Sequence[DeviceMesh]
-) -> DTensor | None:
+    shape: Shape,
+    dtype: torch.dtype,
+    description: dict[str, Any],
+    meshes: Sequence[DeviceMesh],
+    device: torch.device | None = None,
+) -> torch.Tensor | None:
     """An empty DTensor on the live mesh that is most like the saved one; None if no mesh fits."""
     dims = description["dims"]
     fitting = [mesh for mesh in meshes if mesh.ndim == len(dims) and mesh.get_coordinate() is not None]
@@ -180,9 +183,19 @@ def new_sharded(
     mesh = max(fitting, key=lambda mesh: list(mesh.mesh_dim_names or ()) == description["mesh"])
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     local_shape = _lengths(_runs(shape, _splits(mesh, placements) or ()))
-    local = new_tensor(local_shape, dtype, torch.device(mesh.device_type))
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+    local = new_tensor(local_shape, dtype, device or torch.device(mesh.device_type))
+    return _empty_dtensor(local, mesh, placements, torch.Size(shape), torch.empty(shape, device="meta").stride())
+
+
+def _empty_dtensor(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Any], shape: torch.Size, stride: tuple[int, ...]
+) -> torch.Tensor:
+    """Its shard is like `local`, and on the same device."""
+    if local.device.type == mesh.device_type:
+        return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+    # FSDP2 offloads shards to the host, and from_local would move them back. It leaves only meta tensors alone.
+    outline = DTensor.from_local(local.to("meta"), mesh, placements, shape=shape, stride=stride)
+    return torch.empty_like(outline, device=local.device)
 
 
 class Templates:

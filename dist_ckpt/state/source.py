@@ -171,7 +171,8 @@ class Source:
             tensor = sharding.new_like(like, dtype)
         elif "sharded" in node:
             if isinstance(like, DTensor):
-                tensor = sharding.new_sharded(stored.shape, dtype, node["sharded"], [like.device_mesh])
+                beside = None if node.get("accelerator") else like.device  # which may be offloaded to the host
+                tensor = sharding.new_sharded(stored.shape, dtype, node["sharded"], [like.device_mesh], beside)
             elif like is None or tuple(like.shape) != stored.shape:
                 tensor = self.templates.new(stored.shape, dtype, node["sharded"])
         if tensor is None:
@@ -190,7 +191,7 @@ class Source:
         return tensor
 
     def reserve(self, tensor: torch.Tensor) -> None:
-        """Keep other objects from restoring into a module's tensor."""
+        """Keep other state from being restored into a module's tensor, or an optimizer's option."""
         with contextlib.suppress(UnsupportedStateError):  # reported if that module is restored
             self._take(tensor)
 
