@@ -1,0 +1,21 @@
+"""Every check, by name. Ranks that share a GPU train over gloo, since NCCL refuses them."""
+
+from . import figures, groups, resume, undisturbed
+from .runner import Check
+
+CHECKS = {
+    "fsdp": Check(resume.fsdp, ranks=3, bound=True, own_gpus=True),
+    "fsdp-two-ranks": Check(resume.fsdp, ranks=2, backend="gloo"),
+    "fsdp-bf16": Check(resume.fsdp_bf16, ranks=2, backend="gloo"),
+    "fsdp-offload": Check(resume.fsdp_offload),
+    "ddp": Check(resume.ddp, ranks=2, backend="gloo"),
+    "preemption": Check(resume.preemption, ranks=2, backend="gloo"),
+    "step-counters": Check(resume.step_counters),
+    "streams": Check(undisturbed.streams),
+    "cuda-graph": Check(undisturbed.cuda_graph, on_cpu=False),
+    "rnn-dropout": Check(undisturbed.rnn_dropout),
+    "rnn-dropout-resume": Check(resume.rnn_dropout),
+    "nccl-unused": Check(groups.nccl_unused, ranks=2),
+    "gloo-beside-nccl": Check(groups.gloo_beside_nccl, bound=True),
+    "figures": Check(figures.measure, seconds=300),
+}
