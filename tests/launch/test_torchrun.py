@@ -8,7 +8,7 @@ from tests.launch.job import SAVE_EVERY
 from tests.launch.watching import PATIENCE, ROOT, Jobs, send
 from tests.support.ranks import run_ranks
 from tests.support.runs import committed_steps
-from tests.support.s3 import free_ports
+from tests.support.s3 import reserved_port
 from tests.support.training import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -63,12 +63,11 @@ def test_signals_commit_and_exit_75_and_a_rollback_happens_once(tmp_path, run):
 
 
 def test_two_agents_lose_a_node_and_take_one_back(tmp_path, s3_location):
-    settings = {"RDZV_ENDPOINT": f"127.0.0.1:{free_ports()[0]}", "LOCAL_ADDR": "127.0.0.1", "NNODES": "1:2"}
-
     def node(index):
+        settings = {"RDZV_ENDPOINT": f"127.0.0.1:{port}", "LOCAL_ADDR": "127.0.0.1", "NNODES": "1:2"}
         return jobs.start([ROOT / "launch/elastic.sh", s3_location], workers=0, NODE_INDEX=str(index), **settings)
 
-    with Jobs(tmp_path) as jobs:
+    with reserved_port() as port, Jobs(tmp_path) as jobs:
         first, second = node(0), node(1)
         jobs.wait_for_training(first, 2, PAST_A_COMMIT)
         lost = next(entry for entry in reversed(jobs.log()) if entry.get("node") == "1")

@@ -19,10 +19,19 @@ from tests.support.environment import ACCESS_KEY, SECRET_KEY
 SERVER = "MinIO" if shutil.which("minio") else "moto"
 
 
-def free_ports(count=1):
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+@contextlib.contextmanager
+def reserved_port():
+    """A port for a server in another process.
+
+    Linux gives a port that stays bound to no other test, and lets a server that sets SO_REUSEADDR listen on it.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
 
 
 def client(endpoint):
@@ -33,9 +42,12 @@ def client(endpoint):
 @contextlib.contextmanager
 def s3_server(folder=None):
     """Yields the endpoint, and sets AWS_ENDPOINT_URL to it. The bucket "bucket" exists."""
-    port, console = free_ports(2)
-    endpoint = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory(prefix="s3-", dir=folder) as data:
+    with (
+        reserved_port() as port,
+        reserved_port() as console,
+        tempfile.TemporaryDirectory(prefix="s3-", dir=folder) as data,
+    ):
+        endpoint = f"http://127.0.0.1:{port}"
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         if SERVER == "MinIO":
             command = ["minio", "server", f"{data}/data", "--certs-dir", f"{data}/certs", "--quiet"]
