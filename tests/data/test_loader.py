@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from dist_ckpt import ElasticDataLoader, StateMismatchError, UsageError
 from dist_ckpt.data.order import shuffled
@@ -64,6 +65,18 @@ def test_epochs_and_seeds_shuffle_differently():
     assert len(orders) == 6 and tuple(range(50)) not in orders
 
 
+@pytest.fixture
+def stop_workers(monkeypatch):
+    """Left to the garbage collector, each worker would hold up some later test for 5 s."""
+    iterators, iterate = [], DataLoader.__iter__
+    monkeypatch.setattr(DataLoader, "__iter__", lambda loader: iterators.append(iterate(loader)) or iterators[-1])
+    yield
+    for iterator in iterators:
+        if hasattr(iterator, "_shutdown_workers"):
+            iterator._shutdown_workers()
+
+
+@pytest.mark.usefixtures("stop_workers")
 @pytest.mark.parametrize(
     "options",
     [{"num_workers": 0}, {"num_workers": 2, "prefetch_factor": 4}, {"num_workers": 1, "persistent_workers": True}],

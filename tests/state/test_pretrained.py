@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from xxhash import xxh3_64_hexdigest
 
 from dist_ckpt import ElasticDataLoader
 from tests.state.jobs import restore, save
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
-from tests.support.training import bits, seed_all, whole
+from tests.support.training import seed_all, whole
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +31,12 @@ def pretrained():
         "print(path.rpartition('/')[0])"
     )
     return subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def digest(tensor):
+    """Of every bit of the whole tensor. It makes no copies, which at this size take seconds."""
+    full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return xxh3_64_hexdigest(full.detach().contiguous().numpy())
 
 
 class FineTuning:
@@ -59,7 +66,7 @@ class FineTuning:
         named = dict(self.model.state_dict())
         for name, parameter in self.model.named_parameters():
             named |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
-        return {name: xxh3_64_hexdigest(bits(whole(tensor))) for name, tensor in named.items()}
+        return {name: digest(tensor) for name, tensor in named.items()}
 
 
 def test_fine_tuning_resumes_reshards_and_exports(run, tmp_path, pretrained):
