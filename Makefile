@@ -1,19 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# More than two cores can use, as tests also wait. 0 runs them in one process, which shows the stacks of a hang.
+WORKERS ?= 3
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --max-worker-restart=0
 
-.PHONY: demo test test-slow lint campaign bench
+.PHONY: demo dev test test-slow lint campaign simulate bench
 
 demo: $(VENV)/installed
 	$(BIN)/python launch/demo.py
 
+dev: $(VENV)/installed-dev
+
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow" $(ARGS)
 
 # The tests that start torchrun, install the package or download a model.
 test-slow: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -24,6 +29,9 @@ lint: $(VENV)/installed-dev
 campaign: $(VENV)/installed-dev
 	$(BIN)/python -m tests.campaign $(ARGS)
 
+simulate: $(VENV)/installed-dev
+	$(BIN)/python -m tests.simulation $(ARGS)
+
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -31,9 +39,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" -e .
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) "$(TORCH)" -e .
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) "$(TORCH)" -e ".[$*]"
 	touch $@
+
+-include tests/gpu/gpu.mk

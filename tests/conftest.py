@@ -2,6 +2,8 @@ import tests.support.environment  # noqa: F401  # isort: skip
 
 import functools
 import gc
+import importlib.util
+import sys
 
 import botocore.loaders
 import pytest
@@ -19,6 +21,28 @@ settings.load_profile("seeded")
 _load_file = functools.cache(botocore.loaders.JSONFileLoader().load_file)
 botocore.loaders.JSONFileLoader.load_file = staticmethod(_load_file)
 gc.set_threshold(20_000, 20, 50)
+
+
+# These start first, so that no worker is left alone with a long test or a long wait at the end.
+_LONG = [
+    "test_torchrun",
+    "test_pretrained",
+    "test_demo",
+    "test_install",
+    "test_layouts",
+    "test_resume",
+    "test_failures",
+]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # an xdist worker has no script, so its checkpoints would record no command
+        main, spec = sys.modules["__main__"], importlib.util.find_spec("pytest.__main__")
+        main.__spec__, main.__file__ = spec, spec.origin
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _LONG.index(item.path.stem) if item.path.stem in _LONG else len(_LONG))
 
 
 def pytest_terminal_summary(terminalreporter):
