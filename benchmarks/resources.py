@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks import states
 from benchmarks.timing import checked_restore, drop_from_cache, lined_up, read_into_cache, remove, timed
 from dist_ckpt import Checkpointer
-from dist_ckpt.engine import save, transfer
+from dist_ckpt.dcp.writer import ShardWriter
+from dist_ckpt.transfer.intake import Intake
 
 
 def _mib(field):
@@ -80,9 +81,9 @@ def phases(rank, root, repeats):
         spent["CPU time"] = time.process_time() - cpu
         rounds.setdefault(row, []).append(dict(spent))
 
-    clock(save, "write_share", "hash and write")
-    clock(transfer.Transfer, "fetch", "read and verify")
-    clock(transfer.Transfer, "overwrite_live", "copy into place")
+    clock(ShardWriter, "write", "hash and write")
+    clock(Intake, "fetch", "read and verify")
+    clock(Intake, "overwrite_live", "copy into place")
     rounds = {}
     with lined_up(root, ["dist_ckpt"], *states.gpt2()) as contenders:
         ours = contenders["dist_ckpt"]

@@ -10,19 +10,20 @@ import time
 import torch
 
 from dist_ckpt import Checkpointer
-from dist_ckpt.transfer.plan import Outline, Plan
 from dist_ckpt.dcp.reader import Read, ReadPlanner
 from dist_ckpt.events import Reporter
-from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.format.layout import Box
-from dist_ckpt.format.manifest import ObjectEntry, Provenance
+from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.names import receipt_name, shard_name
+from dist_ckpt.protocol.coordinator import Coordinator
+from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run.commit import ShardReport
-from dist_ckpt.run.job import Job
 from dist_ckpt.run.retention import Keep
+from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.state.capture import Capture, LiveTensor, Role
 from dist_ckpt.state.sharding import Held, Part
 from dist_ckpt.storage import open_store
+from dist_ckpt.transfer.plan import Outline, WritePlan
 
 TENSORS = 1000
 SHAPES = [(4096 + 64 * number, 64) for number in range(20)]
@@ -59,35 +60,36 @@ def _stand_in_for_shard(folder, found, rank, size):
     for name, length in files.items():
         with open(f"{folder}/{name}", "wb") as file:
             file.truncate(length)
-    return ShardReport(found, "0" * 16, files, size)
+    return ShardReport(found, "0" * 16, files, size, {})
 
 
 def simulate(root, world_size, repeats):
     outlines = [Outline.of(_capture(rank, world_size)) for rank in range(world_size)]
     started = time.perf_counter()
-    plan = Plan(outlines)
+    plan = WritePlan(outlines)
     planning = time.perf_counter() - started
     digests = [bytes(8 * TENSORS) + rank.to_bytes(8, "little") * len(STREAMS) for rank in range(world_size)]
     shared = {key: value.tree for key, value in _capture(0, world_size).values.items() if key not in STREAMS}
-    job, times = Job(open_store(root), keep=Keep(last=1), report=Reporter()), []
+    coordinator, times = Coordinator(Settings(open_store(root), Keep(last=1)), Reporter()), []
     for step in range(repeats + 1):
         started = time.perf_counter()
-        split, planned = plan.split([pickle.loads(pickle.dumps(digest)) for digest in digests])
-        found, _ = job.begin(step)
+        division = plan.divide([pickle.loads(pickle.dumps(digest)) for digest in digests])
+        attempt = coordinator.begin(step)
+        found, planned = attempt.id, division.planned_bytes
         deciding = time.perf_counter() - started
         reports = [_stand_in_for_shard(f"{root}/{found.folder}", found, *each) for each in enumerate(planned)]
         started = time.perf_counter()
         reports = [pickle.loads(pickle.dumps(report)) for report in reports]
-        job.commit(
-            found, plan.contents(split, [shared]), reports, planned, metrics={}, config=None, provenance=Provenance()
-        )
-        job.tidy()
+        coordinator.commit(attempt, plan.contents(division, [shared]), reports, planned)
+        coordinator.tidy()
         times.append(deciding + time.perf_counter() - started)
     smaller = world_size * 3 // 4
     capture, started = _capture(smaller // 2, smaller), time.perf_counter()
     checkpoint = Checkpoint(open_store(f"{root}/{found.folder}"))
     reads = [Read(checkpoint.tensor(key), tensor.held) for key, tensor in capture.tensors.items()]
-    items = ReadPlanner(reads).create_local_plan().items
+    planner = ReadPlanner()
+    planner.set_up_planner({"reads": reads})
+    items = planner.create_local_plan().items
     receipts = {reads[item.dest_index.index].stored.owners[item.storage_index.index] for item in items}
     return {
         "manifest, MB": round(len(checkpoint.manifest_bytes) / 1e6, 2),

@@ -6,7 +6,7 @@ import types
 import pytest
 
 from dist_ckpt import Best, Checkpointer, StepMismatchError, UsageError
-from dist_ckpt.schedule import intervals
+from dist_ckpt.runtime import Runtime
 from dist_ckpt.storage.local import LocalStore
 from tests.support.ranks import run_ranks
 from tests.support.runs import committed_steps, restore_tiny, tiny_state
@@ -37,7 +37,7 @@ def test_nothing_is_saved_without_a_schedule_or_on_leaving_the_block(run):
 def test_one_rank_s_clock_is_enough_and_all_decide_alike(run):
     def job(rank):
         clock = types.SimpleNamespace(now=0.0)
-        intervals.time = types.SimpleNamespace(monotonic=lambda: clock.now)
+        Runtime.monotonic = lambda self: clock.now
 
         def steps():
             for step in range(1, 31):

@@ -13,9 +13,10 @@ import torch
 from torch.distributed.run import config_from_args, parse_args
 
 from dist_ckpt import Checkpointer, ElasticDataLoader, PerRank
-from dist_ckpt.cli import launch, main
+from dist_ckpt.cli import main
 from dist_ckpt.format.document import seal
 from dist_ckpt.format.manifest import Command, Provenance
+from dist_ckpt.launcher import torchrun as launch
 from dist_ckpt.run.handoff import Handoff
 from tests.support.ranks import run_ranks
 from tests.support.runs import entries, flip_byte, folder_of, save_steps

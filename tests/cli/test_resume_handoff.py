@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from dist_ckpt.launcher.plan import find_start
 from dist_ckpt.errors import UsageError
+from dist_ckpt.launcher.plan import find_start
+from dist_ckpt.run.run import Run
 from dist_ckpt.storage import open_store
 from tests.support.runs import flip_byte, folder_of, restore_tiny, save_steps
 
@@ -13,7 +14,9 @@ from tests.support.runs import flip_byte, folder_of, restore_tiny, save_steps
 @pytest.fixture
 def hand_over(monkeypatch):
     def plan(run, step=None, backup=None):
-        start = find_start(open_store(run), backup and open_store(backup), step, again=False, allow_empty=False)
+        start = find_start(
+            Run(open_store(run)), backup and Run(open_store(backup)), step, again=False, allow_empty=False
+        )
         for name, value in start.handoff.environment().items():
             monkeypatch.setenv(name, value)
 

@@ -19,7 +19,8 @@ sys.exit(1)
 """
 LAUNCHER = f"""
 import signal, sys
-from dist_ckpt.cli import launch, main
+from dist_ckpt.cli import main
+from dist_ckpt.launcher import torchrun as launch
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, getattr(signal, sys.argv.pop(1)))
 launch._TORCHRUN = [sys.executable, "-S", "-c", {STAND_IN!r}]

@@ -29,8 +29,9 @@ WRITERS = {
 
 def blank_provenance():
     """Keep this machine's paths out of the checkpoints. This reaches into the release, so no test may call it."""
-    from dist_ckpt import checkpointer
     from dist_ckpt.engine import milestone
+
+    from dist_ckpt import checkpointer
     from dist_ckpt.format.manifest import Provenance
     from dist_ckpt.integrations.dcp import writer
 

@@ -19,9 +19,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import dist_ckpt
-from dist_ckpt import Checkpointer, StorageReader, StorageWriter
+from dist_ckpt import Checkpointer, PerRank, StorageReader, StorageWriter
+from dist_ckpt.dcp import writer
+from dist_ckpt.integrations.dcp import reader
+from dist_ckpt.run import commit
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.integrations.dcp import reader, writer
 from dist_ckpt.sources.verify import verify
 from tests.integrations.commands import run_commands
 from tests.integrations.examples import run_example
@@ -99,6 +101,71 @@ def test_a_training_state_reshards_and_the_commands_read_it(run, tmp_path):
     assert_same(safetensors.torch.load_file(tmp_path / "safetensors/model.safetensors"), saved["weights"])
 
 
+@pytest.mark.parametrize(("saved_layout", "size"), [("fsdp", 2), ("ddp", 4)])
+def test_stock_dcp_loads_a_checkpointer_s_run_at_another_size(run, saved_layout, size):
+    def first(rank):
+        trainer = Trainer(saved_layout).train(2)
+        with Checkpointer(run, trainer.state) as ckpt:
+            ckpt.save(2)
+        return trainer.snapshot()
+
+    def second(rank):
+        trainer = Trainer("fsdp", seed=5)
+        model, optimizer = trainer.model, trainer.optimizer
+        weights, moments = get_state_dict(model, optimizer)
+        state = load(run, {"model": weights, "optimizer": moments, "scheduler": trainer.scheduler, "step": 0})
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        return state["step"], trainer.snapshot()
+
+    saved = run_ranks(3, first)[0]
+    assert_same(run_ranks(size, second), [(2, saved)] * size)
+
+
+def test_a_checkpointer_s_run_has_the_names_that_stock_dcp_would_give(run, tmp_path):
+    def build(fill):
+        torch.manual_seed(fill)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+        model[2].weight = model[0].weight
+        return {"model": model, "values": {**awkward_state(fill), 3: {"names": ["a", "b"], "nothing": []}}}
+
+    state = build(7)
+    with Checkpointer(run, state) as ckpt:
+        ckpt.save(5)
+    stock = dcp.save({**state, "step": 5}, checkpoint_id=tmp_path / "stock")
+    assert StorageReader(run).read_metadata().planner_data == stock.planner_data
+    loaded, expected = build(0), build(0)
+    dcp.load(expected, checkpoint_id=tmp_path / "stock")
+    assert_same(load(run, loaded)["values"], expected["values"])
+    assert_same(loaded["model"].state_dict(), state["model"].state_dict())
+
+
+def test_stock_dcp_gives_each_rank_its_own_state_and_refuses_it_at_another_size(run, caplog):
+    def first(rank):
+        with Checkpointer(run, {"mine": PerRank({"seen": torch.tensor(rank)}), "loose": {"rank": rank}}) as ckpt:
+            ckpt.save(1)
+        return load(run, {"mine": {"seen": torch.tensor(-1)}, "loose": {"rank": -1}})
+
+    assert run_ranks(3, first) == [{"mine": {"seen": rank}, "loose": {"rank": rank}} for rank in range(3)]
+    assert "per-rank state of 3 ranks" in str(failure(load, run, {"mine": {"seen": torch.tensor(-1)}}))
+    assert load(run, {"loose": {"rank": -1}}) == {"loose": {"rank": 0}}
+    assert "differed between the saving ranks" in caplog.text
+
+
+def test_a_checkpointer_writes_real_items_through_dcp(run):
+    def job(rank):
+        seen, write_data = [], writer.ShardWriter.write_data
+        writer.ShardWriter.write_data = lambda self, plan, planner: seen.append(plan) or write_data(self, plan, planner)
+        with Checkpointer(run, {"weights": sharded_state(1)["weights"]}) as ckpt:
+            ckpt.save(1)
+            ckpt.save_async(2)
+        assert seen[0].storage_data is seen[1].storage_data  # the packing is cached
+        ((key, data),) = [(item.index.fqn, item.tensor_data) for item in seen[0].items]
+        return key, data.properties.dtype, data.size, data.chunk.offsets, data.chunk.sizes
+
+    boxes = [((0, 0), (3, 5)), ((3, 0), (3, 5)), ((6, 0), (1, 5))]
+    assert run_ranks(3, job) == [("weights", torch.float32, (7, 5), *box) for box in boxes]
+
+
 def awkward_state(fill):
     return {
         "scalar": torch.tensor(fill),
@@ -174,13 +241,13 @@ def sharded_state(value):
     return {"weights": grid_tensor((dist.get_world_size(),), [Shard(0)], value), "note": value}
 
 
-@pytest.mark.parametrize(("victim", "function"), [(2, "write_receipt"), (0, "current_provenance")])
-def test_a_kill_while_saving_leaves_the_earlier_checkpoint(run, victim, function):
+@pytest.mark.parametrize(("victim", "owner", "function"), [(2, writer, "write_receipt"), (0, commit, "publish")])
+def test_a_kill_while_saving_leaves_the_earlier_checkpoint(run, victim, owner, function):
     def killed(rank):
         save(run, sharded_state(1), keep_last=1)
         state = sharded_state(2)
         if rank == victim:
-            setattr(writer, function, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            setattr(owner, function, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(RuntimeError):
             save(run, state, keep_last=1)
 
@@ -259,8 +326,8 @@ def test_refusals_say_why_and_lose_nothing(run, tmp_path):
     dcp.save(tiny_state(), checkpoint_id=tmp_path / "stock")
     for name, cause in (("native", "Checkpointer"), ("stock", "stock DCP")):
         assert cause in str(failure(save, tmp_path / name, tiny_state(), keep_last=1))
-        with pytest.raises(dist_ckpt.UsageError, match=cause):
-            StorageReader(tmp_path / name).read_metadata()
+    with pytest.raises(dist_ckpt.UsageError, match="stock DCP"):
+        StorageReader(tmp_path / "stock").read_metadata()
     for options in ({"step": -1}, {"step": "3"}, {"keep_last": 0}):
         with pytest.raises(dist_ckpt.UsageError, match=next(iter(options))):
             StorageWriter(run, **options)

@@ -129,7 +129,7 @@ def test_a_reader_that_retention_overtakes_lists_again(run, monkeypatch, method)
 
 def test_a_checkpoint_that_is_being_copied_stays(run):
     save_steps(run, [1])
-    with pins.lease(open_store(run), entries(run)[0].id, "hold"):
+    with pins.marking(open_store(run), entries(run)[0].id, "hold"):
         save_steps(run, [2, 3], keep_last=1)
         assert committed_steps(run) == [1, 3]
     save_steps(run, [4], keep_last=1)
