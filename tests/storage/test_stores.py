@@ -1,6 +1,7 @@
 """One contract for every store, and what is special to each."""
 
 import errno
+import functools
 import os
 import random
 import threading
@@ -13,6 +14,7 @@ from dist_ckpt import CorruptCheckpointError, StorageError, UsageError
 from dist_ckpt.errors import MissingFileError
 from dist_ckpt.storage import file_io, open_store
 from dist_ckpt.threads import map_parallel
+from tests.simulation.store import Disk, MemoryStore
 from tests.support import s3
 from tests.support.proxy import ALWAYS, Proxy
 from tests.support.runs import committed_steps, restore_tiny, save_steps
@@ -27,13 +29,23 @@ def anywhere(request):
     return request.getfixturevalue("run" if request.param == "disk" else "s3_location")
 
 
+@pytest.fixture(params=["disk", "s3", "fsspec", "simulated disk", "simulated bucket"])
+def open_any(request):
+    """Opens one empty store, as often as it is called."""
+    if request.param.startswith("simulated"):
+        return functools.partial(MemoryStore, Disk("disk", posix=request.param.endswith("disk")), "disk/run")
+    if request.param == "fsspec":
+        return functools.partial(open_store, f"memory://{uuid.uuid4().hex}/run")
+    return functools.partial(open_store, request.getfixturevalue("run" if request.param == "disk" else "s3_location"))
+
+
 def read_range(store, offset, *sizes):
     buffers = [memoryview(bytearray(size)) for size in sizes]
     return store.read_into("file", offset, buffers), b"".join(buffers)
 
 
-def test_files_ranges_and_listings(anywhere):
-    store, other = open_store(anywhere), open_store(anywhere)
+def test_files_ranges_and_listings(open_any):
+    store, other = open_any(), open_any()
     assert (other.names(), other.sizes("absent")) == ([], {})
     store.write("file", [memoryview(DATA[:5]), memoryview(DATA[5:])], len(DATA))
     store.put("folder/empty", b"")
@@ -52,8 +64,8 @@ def test_files_ranges_and_listings(anywhere):
             read()
 
 
-def test_create_never_overwrites(anywhere):
-    store = open_store(anywhere)
+def test_create_never_overwrites(open_any):
+    store = open_any()
     assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [
         False
     ] * 3

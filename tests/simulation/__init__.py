@@ -1,0 +1,1 @@
+"""The real protocol code on simulated ranks, stores and clocks. docs/reliability.md describes it."""

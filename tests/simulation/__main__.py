@@ -1,0 +1,67 @@
+"""Run schedules in which a fault fired, and exit with 1 if any broke a promise."""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import itertools
+import sys
+import time
+
+from tests.simulation import mutants
+from tests.simulation.search import KNOWN, Tally, run_seeds
+from tests.simulation.world import World
+
+BATCH = 500
+
+
+def in_batches(first_seed, schedules, workers, mutant):
+    """The first `schedules` seeds with a fault, whatever the number of workers."""
+    total, seed, work = Tally(), first_seed, functools.partial(run_seeds, mutant=mutant)
+    with concurrent.futures.ProcessPoolExecutor(workers) as pool:
+        while (left := schedules - total.schedules) > 0:
+            edges = [*range(seed, seed + left, min(BATCH, -(-left // workers))), seed + left]
+            for tally in pool.map(work, itertools.starmap(range, itertools.pairwise(edges))):
+                total.add(tally)
+                if sys.stderr.isatty():
+                    print(f"{total.schedules} schedules", end="\r", file=sys.stderr)
+            seed += left
+    return total, seed - 1
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--schedules", type=int, default=1000, help="how many with a fault")
+    parser.add_argument("--workers", type=int, default=1, help="processes")
+    parser.add_argument("--trace", type=int, metavar="SEED", help="print all that happens in one schedule")
+    parser.add_argument("--mutant", choices=mutants.MUTANTS, metavar="NAME", help="remove a guard first")
+    options = parser.parse_args()
+    if min(options.schedules, options.workers) < 1:
+        parser.error("--schedules and --workers must be at least 1")
+    if options.trace is not None:
+        with mutants.applied(options.mutant):
+            world = World(options.trace, trace=True).run()
+        print(*world.trace, f"seed {options.trace}: {len(world.model.violations)} violations", sep="\n")
+        return bool(world.model.violations)
+    started = time.monotonic()
+    total, last_seed = in_batches(options.first_seed, options.schedules, options.workers, options.mutant)
+    seeds = collections.defaultdict(list)
+    for _, seed, violation in sorted(total.violations):
+        seeds[violation].append(seed)
+    if unknown := [one for one in sorted(total.violations) if one[2] not in KNOWN]:
+        with mutants.applied(options.mutant):
+            print(*World(unknown[0][1], trace=True).run().trace, sep="\n")
+    for violation, found in seeds.items():
+        print(f"{'known: ' * (violation in KNOWN)}{violation}: {len(found)} schedules, such as seeds {found[:4]}")
+    print(", ".join(f"{count} {kind}" for kind, count in total.faults.most_common()))
+    print(
+        f"{total.schedules} schedules with a fault (seeds {options.first_seed} to {last_seed}), "
+        f"{total.faults.total()} faults, {total.calls} store calls, {len(unknown)} violations, "
+        f"{total.schedules / total.cpu_seconds:.0f} schedules a CPU second, {time.monotonic() - started:.0f} s"
+    )
+    return bool(unknown)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,111 @@
+"""A store that misbehaves. A seed turns some kinds of fault on, and decides at each call whether one fires."""
+
+from dist_ckpt.errors import StorageError
+from tests.simulation.store import MemoryStore
+
+CHANGES = ("write", "create", "delete")
+# Each kind, and the calls that it can hit.
+KINDS = {
+    "kill": (*CHANGES, "flush", "read", "list"),
+    "kill one rank": (*CHANGES, "read"),
+    "error": (*CHANGES, "flush", "read", "list"),
+    "outage": (*CHANGES, "read", "list"),
+    "stall": (*CHANGES, "flush", "read", "list"),
+    "lost reply": CHANGES,
+    "late write": CHANGES,
+    "power loss": (*CHANGES, "flush"),
+    "full": ("write", "create"),
+    "short read": ("read",),
+    "false not found": ("read",),
+    "flipped read": ("read",),
+    "flipped copy": ("write",),
+}
+LIES = ("short read", "false not found", "flipped read")
+
+
+def flip(data, rng):
+    position = rng.randrange(min(len(data), 16) if rng.random() < 0.2 else len(data))
+    return data[:position] + bytes([data[position] ^ 1 << rng.randrange(8)]) + data[position + 1 :]
+
+
+class FaultyStore(MemoryStore):
+    def __init__(self, world, process, disk):
+        super().__init__(disk, f"{disk.name}/run")
+        self.world, self.runtime = world, process
+
+    def _call(self, verb, path, effect):
+        world, process, disk = self.world, self.runtime, self.disk
+        kernel = world.kernel
+        kernel.block(0.01 * kernel.rng.random())
+        kind = world.draw_fault(process.actor, verb)
+        if kind is not None:
+            return self._misbehave(kind, verb, path, effect)
+        if disk.down_until > kernel.now:
+            self._fail("the outage goes on", verb, path)
+        result = effect()
+        if world.trace is not None:
+            world.note(process, verb, path, result if verb in ("list", "create") else "" if result else "-")
+        return result
+
+    def _change(self, path, data):
+        world, disk = self.world, self.disk
+        if data is not None and world.lacks_room(disk, path, data):
+            self._fail("No space left on device", "write", path)
+        if data is not None and world.is_flipping:
+            data = flip(data, world.kernel.rng)
+        before = disk.get(path)
+        disk.set(path, data)
+        if data is None and before:
+            disk.is_full = False
+        world.model.changed(self.runtime.actor, disk, path, before, data, is_flipped=world.is_flipping)
+
+    def _misbehave(self, kind, verb, path, effect):
+        world, process, disk = self.world, self.runtime, self.disk
+        kernel, rng = world.kernel, world.kernel.rng
+        is_copy = "/rank-" in path and disk is not process.actor.disk
+        if (
+            (kind in LIES and (path in process.fooled or not disk.get(path)))
+            or (kind == "flipped copy" and not is_copy)
+            or (kind == "late write" and disk.posix and verb == "delete")
+        ):
+            return effect()
+        world.fired(process, disk, kind, verb, path)
+        if kind in LIES:  # one odd answer: the next is true
+            process.fooled.add(path)
+            data = disk.get(path)
+            return {"short read": data[: rng.randrange(len(data))], "flipped read": flip(data, rng)}.get(kind)
+        if kind == "flipped copy":
+            world.is_flipping = True
+            try:
+                return effect()
+            finally:
+                world.is_flipping = False
+        if kind == "stall":
+            seconds = rng.choice(world.config.stalls) * rng.random()
+            kernel.block(min(seconds, self.deadline))
+            if seconds < self.deadline:
+                return effect()
+        elif kind == "lost reply":
+            effect()
+        elif kind == "late write":
+            world.later(rng.choice((0.3, 3, 60)) * rng.random(), effect)
+        elif kind == "outage":
+            disk.down_until = kernel.now + rng.choice((0.3, 3, 100)) * rng.random()
+        elif kind == "full":
+            disk.is_full = True
+            return effect()
+        elif kind != "error":
+            if rng.random() < 0.5:
+                world.later(0, effect)  # the request was on its way
+            {"kill": process.actor.kill, "kill one rank": process.actor.lose, "power loss": world.lose_power}[kind](
+                process
+            )
+            kernel.block()
+        return self._fail(kind, verb, path)
+
+    def _fail(self, cause, verb, path):
+        self.runtime.actor.troubled.add(self.disk)
+        self.world.note(self.runtime, verb, path, f"fails: {cause}")
+        error = StorageError(f"Cannot {verb} {path}: {cause}.")
+        error.is_full = cause.startswith("No space")
+        raise error

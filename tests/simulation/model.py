@@ -1,0 +1,173 @@
+"""The judge. It sees the stored bytes and what users were told, and never asks the code under test."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+MANIFEST = "manifest.json"
+_FOLDER = re.compile(r"step-(\d+)-g(\d+)-(\d+)")
+
+
+@dataclass(eq=False)
+class Saved:
+    """One attempt to save."""
+
+    folder: str
+    job: object
+    state: bytes
+    parent: "Saved | None"
+    loss: float | None
+    files: dict = field(default_factory=dict)  # as its ranks wrote them
+    manifest: bytes | None = None
+    is_acknowledged: bool = False
+    is_fenced: bool = False  # whether a successor had taken over when its manifest was written
+
+    def __post_init__(self):
+        self.step, *order = map(int, _FOLDER.fullmatch(self.folder).groups())
+        self.order = tuple(order)
+        self.line = {self} | (self.parent.line if self.parent else set())
+        # What it descends from, or was made in knowledge of.
+        self.knows = {self} | (self.parent.knows if self.parent else set()) | self.job.knows
+
+    def __repr__(self):
+        return f"{self.folder} of {self.job.name}"
+
+
+class Model:
+    def __init__(self, world):
+        self.violations = []
+        self.saves = {}  # by job id and folder
+        self.floors = {}  # for each disk, the newest checkpoint that it was said to hold
+        self.pinned = []
+        self.has_committed = False
+        self._world = world
+        self._by_manifest = {}
+        self._vouched = set()  # (disk, saved) that a user was told about
+        self._rotten = set()  # (disk, saved) that were damaged from outside
+
+    def violation(self, text):
+        self._world.note(None, "VIOLATION", text)
+        self.violations.append(text)
+
+    # What the stored bytes say.
+
+    def committed_in(self, disk, folder):
+        return self._by_manifest.get(disk.folders.get(f"{disk.name}/run/{folder}", {}).get(MANIFEST))
+
+    def commits(self, disk):
+        """Newest first."""
+        found = (self.committed_in(disk, name) for name in disk.folders.get(f"{disk.name}/run", ()))
+        return sorted(filter(None, found), key=lambda saved: saved.order, reverse=True)
+
+    def is_whole(self, disk, saved):
+        files = disk.folders.get(f"{disk.name}/run/{saved.folder}", {})
+        return files.get(MANIFEST, b"") == saved.manifest and saved.files.items() <= files.items()
+
+    def whole(self, disk):
+        return [saved for saved in self.commits(disk) if self.is_whole(disk, saved)]
+
+    def begun_in(self, disk):
+        """All that has a folder there, committed or not."""
+        names = disk.folders.get(f"{disk.name}/run", ())
+        return [saved for saved in self.saves.values() if saved.folder in names and disk in saved.job.disks]
+
+    def changed(self, actor, disk, path, before, data, *, is_flipped):
+        _, _, folder, *rest = path.split("/")
+        if not folder.startswith("step-") or not rest or data is before:
+            return
+        if actor.is_reader and data is None:
+            self.violation("a reader deleted a file")
+        if data is not None and rest != [MANIFEST]:
+            saved = actor.attempts.get(folder)
+            if saved and disk is actor.disk:
+                saved.files[rest[0]] = data
+            elif is_flipped and (landed_on := self.committed_in(disk, folder)):
+                self.rot(disk, landed_on)  # a second copier's bad write, after the first had published
+        elif data is not None:
+            self._published(actor, disk, folder, data)
+        elif rest == [MANIFEST] and before in self._by_manifest:
+            self._deleted(actor, disk, self._by_manifest[before])
+        if before is not None:
+            self.check_floor(disk)
+            self.check_not_torn(disk, self.committed_in(disk, folder))
+
+    def _published(self, actor, disk, folder, manifest):
+        if manifest not in self._by_manifest:
+            saved = self._by_manifest[manifest] = self.saves[json.loads(manifest)["summary"]["job_id"], folder]
+            saved.manifest, self.has_committed = manifest, True
+            saved.is_fenced = any(other.has_fenced(actor, saved) for other in self._world.actors)
+            return
+        saved, floor = self._by_manifest[manifest], self.floors.get(disk)
+        overrides = floor and floor.order < saved.order and floor not in saved.knows
+        if overrides and (actor.is_command or saved.step < floor.step):
+            self.violation("a copy superseded a checkpoint that its history has not seen")
+
+    def _deleted(self, actor, disk, saved):
+        rest = self.whole(disk)
+        if not rest or not saved.is_acknowledged or (disk, saved) in self._rotten:
+            return
+        head, every = rest[0], self._world.config.keep_at(disk).every
+        if saved not in head.knows and disk is not saved.job.disk and saved.step > head.step:
+            self.violation("a checkpoint was deleted that the newest has not seen")
+        # Whoever began before the newest was committed may be keeping another branch's checkpoints.
+        if saved not in head.line or (head.job is not actor and not actor.knows_of(head)):
+            return
+        rest = [other for other in rest if other in head.line]
+        if every and saved.step % every == 0 and all(other.step != saved.step for other in rest):
+            self.violation("a keep_every checkpoint was deleted")
+        if saved.loss is not None and not self._rotten and not self.has_better(self.commits(disk), saved):
+            self.violation("the best checkpoint was deleted")
+
+    @staticmethod
+    def has_better(others, saved):
+        return any(other.loss is not None and other.loss <= saved.loss for other in others)
+
+    def check_floor(self, disk):
+        floor = self.floors.get(disk)
+        if floor and not self.is_whole(disk, floor) and all(saved.order < floor.order for saved in self.whole(disk)):
+            self.violation("the newest acknowledged checkpoint was lost")
+            del self.floors[disk]
+        if any(where is disk and not self.is_whole(disk, saved) for where, saved in self.pinned):
+            self.violation("a pinned checkpoint was lost")
+
+    def check_not_torn(self, disk, saved):
+        if (disk, saved) in self._vouched and (disk, saved) not in self._rotten and not self.is_whole(disk, saved):
+            self.violation("an acknowledged checkpoint has its manifest and lacks a file")
+
+    def rot(self, disk, saved):
+        """The disk itself has damaged this checkpoint. Nothing is promised until the next one is there."""
+        self._rotten.add((disk, saved))
+        self.floors.pop(disk, None)
+        self.pinned = [pin for pin in self.pinned if pin != (disk, saved)]
+
+    def forget(self, disk):
+        self.floors.pop(disk, None)
+        self.pinned = [pin for pin in self.pinned if pin[0] is not disk]
+
+    @property
+    def has_rot(self):
+        return bool(self._rotten)
+
+    # What users were told.
+
+    def acknowledged(self, disk, saved):
+        if disk is saved.job.disk and not saved.is_acknowledged and saved.is_fenced:
+            self.violation("a fenced save was acknowledged")
+        saved.is_acknowledged |= disk is saved.job.disk
+        self._vouched.add((disk, saved))
+        if (disk, saved) not in self._rotten and (disk not in self.floors or saved.order > self.floors[disk].order):
+            self.floors[disk] = saved
+        self.check_floor(disk)
+
+    def restored_latest(self, saved, floors, skipped):
+        """`floors` are those of the places that the restore could reach, from when it began."""
+        for floor in floors:
+            if saved is None:
+                self.violation("a run with an acknowledged checkpoint started afresh")
+            elif floor in saved.knows or (skipped and self._rotten):
+                continue
+            elif saved.step < floor.step or saved.order < floor.order:
+                self.violation("a restore was older than an acknowledged checkpoint")
+
+    def have_parted(self, first, second):
+        return first is not None and second is not None and first not in second.line and second not in first.line

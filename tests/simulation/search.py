@@ -1,0 +1,45 @@
+"""Running many seeds."""
+
+import collections
+import time
+from dataclasses import dataclass, field
+
+from tests.simulation import mutants
+from tests.simulation.world import World
+
+# A milestone claims the run, and is reused after a rollback. `prune` fails if a job removes a folder first.
+KNOWN = (
+    "train failed needlessly with FencedError",
+    "a milestone of another history was reused",
+    "prune failed needlessly with StorageError",
+)
+
+
+@dataclass
+class Tally:
+    schedules: int = 0  # in which a fault fired
+    calls: int = 0
+    cpu_seconds: float = 0.0
+    faults: collections.Counter = field(default_factory=collections.Counter)
+    violations: list = field(default_factory=list)  # each with the schedule's length and its seed
+
+    def add(self, other):
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+def run_seeds(seeds, mutant=None):
+    """A schedule with no fault is judged too, but is not counted."""
+    tally, started = Tally(), time.process_time()
+    with mutants.applied(mutant):
+        for seed in seeds:
+            try:
+                world = World(seed).run()
+            except Exception as error:
+                raise RuntimeError(f"The schedule of seed {seed} crashed.") from error
+            tally.schedules += bool(world.faults)
+            tally.calls += world.calls
+            tally.faults.update(world.faults)
+            tally.violations += [(world.calls, seed, violation) for violation in world.model.violations]
+    tally.cpu_seconds = time.process_time() - started
+    return tally

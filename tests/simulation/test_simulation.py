@@ -1,0 +1,53 @@
+"""The protocol keeps its promises in random schedules, in every overlap of two actors, and whichever call fails."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulation import sweeps
+from tests.simulation.search import KNOWN, run_seeds
+from tests.simulation.world import World
+
+
+def unknown(violations):
+    return [one for one in violations if not set(one) & set(KNOWN)]
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 1000))
+def test_random_schedules(first):
+    """`python -m tests.simulation --trace SEED` shows what happened."""
+    tally = run_seeds(range(first, first + 1000))
+    assert unknown(tally.violations) == [] and tally.schedules > 700
+
+
+@pytest.mark.parametrize("posix", [False, True], ids=["bucket", "disk"])
+@pytest.mark.parametrize("name", sweeps.RACES)
+def test_every_overlap(name, posix):
+    assert unknown(sweeps.race_violations(name, posix)) == []
+
+
+@pytest.mark.parametrize(
+    ("posix", "kind", "lasts"),
+    [(False, "error", False), (False, "error", True), (False, "late write", False), (True, "power loss", False)],
+)
+@pytest.mark.parametrize("name", sweeps.STORIES)
+def test_a_fault_at_every_call(name, posix, kind, lasts):
+    assert unknown(sweeps.nth_call_violations(name, posix, kind, lasts)) == []
+
+
+def test_a_seed_replays():
+    first, second = (World(7, trace=True).run().trace for _ in range(2))
+    assert first == second and len(first) > 50
+
+
+def test_the_command_needs_no_torch_and_fails_on_a_violation():
+    def simulate(*words):
+        script = "import sys; sys.modules['torch'] = None; from tests.simulation.__main__ import main; sys.exit(main())"
+        command = [sys.executable, "-c", script, "--first-seed", "5", *words]
+        return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    sound, broken = simulate("--schedules", "20"), simulate("--schedules", "200", "--mutant", "latest is kept")
+    assert sound.returncode == 0 and sound.stdout.splitlines()[-1].startswith("20 schedules with a fault"), sound
+    assert broken.returncode == 1 and "VIOLATION the newest acknowledged checkpoint was lost" in broken.stdout
