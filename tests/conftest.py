@@ -45,6 +45,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: _LONG.index(item.path.stem) if item.path.stem in _LONG else len(_LONG))
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest's last collections take seconds, and xdist interrupts a worker that is slow to exit
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"S3 server for these tests: {s3.SERVER}")
 

@@ -23,6 +23,8 @@ import torch.distributed.tensor.parallel  # noqa: F401
 import dist_ckpt.checkpointer
 import dist_ckpt.storage.s3  # noqa: F401
 
+PATIENCE = 400  # seconds; even on a busy machine, only a hang uses them up
+
 
 @dataclass
 class Died:
@@ -95,7 +97,7 @@ class RankGroup:
             os.kill(self.pids[rank], signal.SIGKILL)
             self._codes[rank] = os.waitstatus_to_exitcode(os.waitpid(self.pids[rank], 0)[1])
 
-    def results(self, timeout=180, ignore=()):
+    def results(self, timeout=PATIENCE, ignore=()):
         """Each rank's return value, or `Died`. A rank's exception fails the test. `ignore`d ranks are then killed."""
         deadline = time.monotonic() + timeout
         while hung := set(self.running()) - set(ignore):
@@ -115,7 +117,7 @@ class RankGroup:
         return results
 
 
-def run_ranks(size, function, *args, may_die=False, timeout=180):
+def run_ranks(size, function, *args, may_die=False, timeout=PATIENCE):
     """Call `function(rank, *args)` on each rank, and return the results in rank order."""
     with RankGroup(size, function, *args) as group:
         results = group.results(timeout)
