@@ -1,11 +1,10 @@
-"""The names of folders, files and stored keys."""
+"""The names of folders and files."""
 
 from __future__ import annotations
 
 import functools
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from dist_ckpt.storage.local import final_name
 
@@ -13,7 +12,6 @@ MANIFEST = "manifest.json"
 GENERATIONS = "generations"
 PINS = "pins"
 MILESTONES = "milestones"
-GLOBAL_RNG = "%rng"  # a user's name cannot begin like this once it is escaped
 
 _FOLDER = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,19})-([0-9]{1,19})")
 _OWN_FILE = re.compile(r"manifest\.json|rank-[0-9]{5,}(\.json|-[0-9]{3,}\.safetensors)")
@@ -53,19 +51,3 @@ def generation_path(generation: int) -> str:
 def is_own_file(name: str) -> bool:
     """Whether the library wrote this file in a checkpoint's folder."""
     return _OWN_FILE.fullmatch(final_name(name)) is not None
-
-
-def join_key(parent: str, name: str) -> str:
-    """A key is a path; "/" within a name is escaped so that two paths never collide."""
-    if "/" in name or "%" in name:
-        name = name.replace("%", "%25").replace("/", "%2F")
-    return f"{parent}/{name}" if parent else name
-
-
-def split_key(key: str) -> tuple[str, str]:
-    parent, _, name = key.rpartition("/")
-    return parent, unquote(name)
-
-
-def is_under(key: str, parent: str) -> bool:
-    return key == parent or key.startswith(parent + "/")

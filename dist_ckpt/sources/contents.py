@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
-from dist_ckpt.format.names import is_under, split_key
+from dist_ckpt.format.keys import is_ranks_key, is_under, path_of, split_key
 from dist_ckpt.format.tree import TAG, Tree, decode_float, tag_of, tensor_nodes
 from dist_ckpt.sources.readable import Readable
 
@@ -20,29 +20,18 @@ _SEQUENCES = ("tuple", "size", "set", "frozenset", "deque")
 _MAPPINGS = ("dict", "ordered_dict", "counter", "defaultdict")
 
 
-def owner_of(checkpoint: Readable, key: str) -> str:
-    """The object that a key is part of, or its first name if it is no object's."""
-    while key not in checkpoint.contents.objects and "/" in key:
-        key = split_key(key)[0]
-    return key
-
-
-def is_chosen(key: str, only: Collection[str]) -> bool:
-    return not only or any(is_under(key, name) for name in only)
-
-
 def require_names(checkpoints: Sequence[Readable], only: Collection[str]) -> None:
     keys = [key for one in checkpoints for key in (*one.contents.objects, *one.tensor_keys(), *one.value_keys())]
     for name in only:
         if not any(is_under(key, name) for key in keys):
-            present = some(dict.fromkeys(key.partition("/")[0] for key in keys), 20)
+            present = some(dict.fromkeys(path_of(key)[0] for key in keys), 20)
             raise UsageError(f"There is nothing named {name!r} in {checkpoints[0].url}. It has: {present}.")
 
 
 def module_entries(checkpoint: Readable, module: str) -> dict[str, str]:
     """The names in a module's state dict, with their keys. A tied weight is a value that names another's key."""
     keys = (*checkpoint.tensor_keys(), *checkpoint.value_keys())
-    return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and key != f"{module}/%ranks"}
+    return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and not is_ranks_key(key)}
 
 
 def is_tensor(checkpoint: Readable, key: str) -> bool:

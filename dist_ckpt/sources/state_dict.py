@@ -5,10 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
-from urllib.parse import unquote
 
 from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
-from dist_ckpt.format.names import is_under, split_key
+from dist_ckpt.format.keys import (
+    dict_path,
+    dotted,
+    is_chosen,
+    is_group_key,
+    is_under,
+    owner_of,
+    path_of,
+    split_key,
+    state_key,
+    stray_key,
+)
 from dist_ckpt.format.tree import TAG, Tree
 from dist_ckpt.sources import contents
 from dist_ckpt.sources.readable import Readable
@@ -19,17 +29,17 @@ class StateDict(ABC):
 
     def __init__(self, checkpoint: Readable, rank: int | None, only: Collection[str] = (), *, by_name: bool) -> None:
         self._checkpoint, self._by_name = checkpoint, by_name
-        self._objects = {key: one for key, one in checkpoint.contents.objects.items() if contents.is_chosen(key, only)}
+        self._objects = {key: one for key, one in checkpoint.contents.objects.items() if is_chosen(key, only or None)}
         for name in only:
             if not any(is_under(key, name) for key in self._objects):
                 choices = some(checkpoint.contents.objects, 20)
                 raise UsageError(f"There is no object named {name!r} in {checkpoint.url}. It has: {choices}.")
-        keys = (key for key in checkpoint.value_keys() if contents.owner_of(checkpoint, key) in self._objects)
+        keys = (key for key in checkpoint.value_keys() if owner_of(key, checkpoint.contents.objects) in self._objects)
         self._trees = {key: checkpoint.value(key, rank) for key in keys}
 
     def build(self) -> dict[Any, Any]:
         built: dict[str, Any] = {}
-        for key in sorted(self._objects, key=lambda key: -key.count("/")):  # a container after what it holds
+        for key in sorted(self._objects, key=lambda key: -len(path_of(key))):  # a container after what it holds
             try:
                 built[key] = self._object(key, built)
             except (KeyError, TypeError, AttributeError) as error:
@@ -37,7 +47,7 @@ class StateDict(ABC):
         state: dict[Any, Any] = {}
         for key in self._objects:
             if not any(other != key and is_under(key, other) for other in self._objects):
-                *folders, name = map(_plain_name, key.split("/"))
+                *folders, name = dict_path(key)
                 place = state
                 for folder in folders:
                     place = place.setdefault(folder, {})
@@ -67,11 +77,11 @@ class StateDict(ABC):
         rest = self._decode(key, self._trees[key])
         packed = {**rest["other"], "state": dict(rest["state"])}
         for name, label in labels.items():
-            state_key, stray_key = f"{key}/state/{name}", f"{key}/params/{name}"
-            if (state := self._trees[state_key]["state"]) is not None:
-                packed["state"][label] = self._decode(state_key, state)
-            if stray_key in self._trees:  # a parameter that no other object holds
-                packed.setdefault("parameters", {})[label] = self._decode(stray_key, self._trees[stray_key])
+            own, stray = state_key(key, name), stray_key(key, name)
+            if (state := self._trees[own]["state"]) is not None:
+                packed["state"][label] = self._decode(own, state)
+            if stray in self._trees:
+                packed.setdefault("parameters", {})[label] = self._decode(stray, self._trees[stray])
         packed["param_groups"] = [{**group, "params": [labels[name] for name in group["params"]]} for group in groups]
         return packed
 
@@ -80,7 +90,7 @@ class StateDict(ABC):
         records = [
             {**tree, "options": self._decode(name, tree["options"])}
             for name, tree in self._trees.items()
-            if name.startswith(f"{key}/groups/")
+            if is_group_key(name, key)
         ]
         groups: dict[tuple[int, str], dict[str, Any]] = {}
         for record in sorted(records, key=lambda record: record["index"]):
@@ -90,13 +100,8 @@ class StateDict(ABC):
         return list(groups.values())
 
 
-def _plain_name(part: str) -> str | int:
-    """A key's part as the dict key that it came from."""
-    return int(part[2:]) if part.startswith("%#") and part[2:].isdecimal() else unquote(part)
-
-
 def _parameter_names(keys: list[str]) -> list[str]:
     """Names within the module if the parameters are all of one, and with their objects' names in front if not."""
     if len({split_key(key)[0] for key in keys}) == 1:
         return [split_key(key)[1] for key in keys]
-    return [".".join(map(unquote, key.split("/"))) for key in keys]
+    return [dotted(key) for key in keys]

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from dist_ckpt.format.keys import child_key, item_key
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import MAX_VALUE_DEPTH
 from dist_ckpt.state.capture import Capture
-from dist_ckpt.state.encode import child_key
 from dist_ckpt.state.source import Pending, Source
 
 Apply = Callable[[], None]
@@ -54,7 +54,7 @@ def children(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         return ((child_key(key, name), child) for name, child in value.items() if type(child) not in scalars)
     if isinstance(value, list | tuple | deque):
-        return ((f"{key}/{index}", child) for index, child in enumerate(value) if type(child) not in scalars)
+        return ((item_key(key, index), child) for index, child in enumerate(value) if type(child) not in scalars)
     return iter(())
 
 

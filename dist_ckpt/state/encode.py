@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from dist_ckpt.errors import UnsupportedStateError
-from dist_ckpt.format.names import join_key
+from dist_ckpt.format.keys import child_key, is_utf8, item_key, join_key, reserved_key
 from dist_ckpt.format.tree import MAX_VALUE_DEPTH, TAG, Tree, encode_float
 from dist_ckpt.state import registry
 
@@ -49,17 +49,6 @@ _TAGS = {cls: tag for table in (SEQUENCES, MAPPINGS, NAMESPACES) for tag, cls in
 _TAGS.update((cls, tag) for tag, (cls, _, _) in TEXTUAL.items())
 
 
-def child_key(parent: str, name: object) -> str:
-    """The key below `parent` for a dict key or an index. "%#" cannot come from a string, which escapes "%"."""
-    if type(name) is str and _is_utf8(name):
-        return join_key(parent, name)
-    return f"{parent}/%#{join_key('', ascii(name))}"
-
-
-def _is_utf8(text: str) -> bool:
-    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
-
-
 class Encoder:
     """`on_tensor(tensor, key)` stores a dense tensor and returns its node. `objects` are saved elsewhere."""
 
@@ -79,7 +68,7 @@ class Encoder:
         if cls is float:
             return encode_float(value)
         if cls is str:
-            return value if _is_utf8(value) else {TAG: "str", "data": _text(value.encode(errors="surrogatepass"))}
+            return value if is_utf8(value) else {TAG: "str", "data": _text(value.encode(errors="surrogatepass"))}
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and cls not in registry.BY_TYPE:
             return self._on_tensor(value, key)
         if id(value) in self._objects:
@@ -137,12 +126,12 @@ class Encoder:
 
     def _items(self, values: Iterable[Any], key: str) -> list[Tree]:
         return [
-            encode_float(value) if type(value) is float else self.encode(value, f"{key}/{index}")
+            encode_float(value) if type(value) is float else self.encode(value, item_key(key, index))
             for index, value in enumerate(values)
         ]
 
     def _mapping(self, value: Any, tag: str, key: str) -> Tree:
-        if tag == "dict" and all(type(name) is str and name != TAG and _is_utf8(name) for name in value):
+        if tag == "dict" and all(type(name) is str and name != TAG and is_utf8(name) for name in value):
             return {name: self.encode(child, join_key(key, name)) for name, child in value.items()}
         if any(isinstance(name, torch.Tensor) for name in value):
             raise UnsupportedStateError(f"{key} has tensors as keys, which no restore could match. Use names.")
@@ -161,11 +150,11 @@ class Encoder:
     def _blob(self, data: bytes | bytearray, key: str) -> Tree:
         if len(data) <= _INLINE_BYTES:
             return _text(data)
-        return self._on_tensor(torch.frombuffer(bytearray(data), dtype=torch.uint8), f"{key}/%bytes")
+        return self._on_tensor(torch.frombuffer(bytearray(data), dtype=torch.uint8), reserved_key(key, "bytes"))
 
     def _sparse(self, tensor: torch.Tensor, key: str) -> Tree:
         layout = str(tensor.layout).removeprefix("torch.")
-        parts = [self._on_tensor(getattr(tensor.detach(), name)(), f"{key}/%{name}") for name in SPARSE_PARTS[layout]]
+        parts = [self._on_tensor(getattr(tensor.detach(), n)(), reserved_key(key, n)) for n in SPARSE_PARTS[layout]]
         coalesced = layout == "sparse_coo" and tensor.is_coalesced()
         node = {TAG: "sparse", "layout": layout, "shape": list(tensor.shape), "parts": parts, "coalesced": coalesced}
         return {**node, "requires_grad": tensor.requires_grad}

@@ -7,8 +7,17 @@ from typing import Any
 
 import torch
 
-from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError, some
-from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key, split_key
+from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
+from dist_ckpt.format.keys import (
+    GLOBAL_RNG,
+    inner_optimizer_key,
+    is_chosen,
+    is_ranks_key,
+    is_under,
+    join_key,
+    owner_of,
+    split_key,
+)
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import registry, rng
 from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
@@ -120,32 +129,20 @@ def apply_all(steps: list[tuple[str, Apply]]) -> None:
     run(step for step in steps if is_under(step[0], GLOBAL_RNG))
 
 
-def is_chosen(key: str, only: Collection[str] | None) -> bool:
-    return only is None or any(is_under(key, name) for name in only)
-
-
 def unused_names(checkpoint: Readable, source: Source, only: Collection[str] | None) -> set[str]:
     """What the checkpoint has and this rank has no place for. Another rank may."""
     objects, findings = checkpoint.contents.objects, source.findings
     unused = {key for key in objects if is_chosen(key, only) and key not in findings.used}
     for key in (*checkpoint.value_keys(), *checkpoint.tensor_keys()):
-        if key in findings.used or key.endswith("/%ranks"):
+        if key in findings.used or is_ranks_key(key):
             continue
-        owner = split_key(key)[0]
-        while owner and owner not in objects:
-            owner = split_key(owner)[0]
-        if not owner or not is_chosen(owner, only) or owner in findings.settled:
+        owner = owner_of(split_key(key)[0], objects)
+        if owner not in objects or not is_chosen(owner, only) or owner in findings.settled:
             continue
         is_entry = objects[owner].kind == "module" and split_key(key)[0] == owner
         if is_entry or (objects[owner].kind == "optimizer" and source.has_value(key)):
             unused.add(key)
     return unused
-
-
-def describe_names(keys: Collection[str]) -> str:
-    """Keys for a message, without those that lie inside another."""
-    outer = [key for key in sorted(keys) if not any(key[:end] in keys for end, c in enumerate(key) if c == "/")]
-    return some(key.replace("/groups/", "'s parameter group that begins with ") for key in outer)
 
 
 def _inner(adapter: Adapter) -> Adapter:
@@ -167,7 +164,7 @@ def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
     elif isinstance(obj, torch.optim.Optimizer):
         yield OptimizerAdapter(key, obj)
         for name, hidden in hidden_optimizers(obj):
-            yield from _adapters(f"{key}/%inner/{name}", hidden)
+            yield from _adapters(inner_optimizer_key(key, name), hidden)
     elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
         yield SchedulerAdapter(key, obj)
     elif isinstance(obj, DataPosition):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dist_ckpt.errors import UnsupportedStateError
-from dist_ckpt.format.names import join_key
+from dist_ckpt.format.keys import join_key
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
 from dist_ckpt.state.capture import Capture, Role, tensor_node

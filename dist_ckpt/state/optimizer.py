@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
+from dist_ckpt.format.keys import group_key, is_group_key, join_key, state_key, stray_key, unnamed
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
@@ -42,7 +43,7 @@ def hidden_optimizers(optimizer: Any) -> Iterator[tuple[str, torch.optim.Optimiz
 
 
 class OptimizerAdapter(Adapter):
-    """Stored as `key/groups/FIRST_PARAMETER`, `key/state/PARAMETER` and, for anything else, `key`."""
+    """Each group and each parameter's state has its own key. Anything else is stored under the optimizer's."""
 
     kind = "optimizer"
     order = 2
@@ -68,15 +69,12 @@ class OptimizerAdapter(Adapter):
             if id(parameter) in self.known_parameters:
                 names[id(parameter)] = self.known_parameters[id(parameter)]
             elif id(parameter) not in names:
-                names[id(parameter)] = ParameterName(f"%#{strays}", Role.LOOSE, is_stored=False)
+                names[id(parameter)] = ParameterName(unnamed(str(strays)), Role.LOOSE, is_stored=False)
                 strays += 1
         return names
 
     def _group_names(self, group: Mapping[str, Any]) -> list[str]:
         return [self._names[id(parameter)].name for parameter in group["params"]]
-
-    def _group_key(self, index: int, names: list[str]) -> str:
-        return f"{self.key}/groups/{names[0] if names else f'%empty{index}'}"
 
     def capture(self, out: Capture) -> None:
         packed = dict(self._inner.state_dict())
@@ -89,7 +87,7 @@ class OptimizerAdapter(Adapter):
             current = group if self._inner is self.obj else live
             options = {name: value for name, value in current.items() if name not in _NOT_OPTIONS}
             names = self._group_names(live)
-            out.add_value(self._group_key(index, names), {"index": index, "params": names, "options": options})
+            out.add_value(group_key(self.key, index, names), {"index": index, "params": names, "options": options})
         owned = {
             number: parameter
             for group, live in zip(groups, self._inner.param_groups, strict=True)
@@ -100,13 +98,13 @@ class OptimizerAdapter(Adapter):
         for group in self.obj.param_groups:
             for parameter in group["params"]:
                 name = self._names[id(parameter)]
-                if not name.is_stored and f"{self.key}/params/{name.name}" not in out.values:
-                    out.add_value(f"{self.key}/params/{name.name}", parameter)
+                if not name.is_stored and stray_key(self.key, name.name) not in out.values:
+                    out.add_value(stray_key(self.key, name.name), parameter)
         out.add_value(self.key, {"state": states, "other": packed})
 
     def _capture_state(self, out: Capture, parameter: torch.Tensor, state: Any) -> None:
         name = self._names[id(parameter)]
-        key = f"{self.key}/state/{name.name}"
+        key = state_key(self.key, name.name)
         counts_in_python = isinstance(state, dict) and isinstance(state.get("step"), int)
         out.add_value(key, state, name.role if counts_in_python else Role.LOOSE, name.role)
         record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
@@ -129,7 +127,7 @@ class OptimizerAdapter(Adapter):
         states: dict[int, tuple[Pending, list[str]]] = {}
         for group, plan in zip(self._inner.param_groups, plans, strict=True):
             for parameter in group["params"]:
-                key = f"{self.key}/state/{self._names[id(parameter)].name}"
+                key = state_key(self.key, self._names[id(parameter)].name)
                 if not source.has_value(key):
                     source.findings.missing.append(key)
                     continue
@@ -148,7 +146,7 @@ class OptimizerAdapter(Adapter):
 
     def _prepare_stray(self, source: Source, parameter: torch.Tensor) -> None:
         name = self._names[id(parameter)]
-        key = f"{self.key}/params/{name.name}"
+        key = stray_key(self.key, name.name)
         if not name.is_stored and source.has_value(key):
             for node in tensor_nodes(source.tree(key)):
                 source.overwrite(key, source.stored(node["key"]), parameter)
@@ -159,7 +157,7 @@ class OptimizerAdapter(Adapter):
         wanted = {name for names in live_names for name in names}
         group_of: dict[str, str] = {}
         for key in source.checkpoint.value_keys():
-            if key.startswith(f"{self.key}/groups/") and source.has_value(key):
+            if is_group_key(key, self.key) and source.has_value(key):
                 names = _group_record(source.checkpoint.value(key, source.saved_rank), key)["params"]
                 group_of.update(dict.fromkeys(wanted.intersection(names), key))
         chosen: list[_GroupPlan] = []
@@ -167,8 +165,8 @@ class OptimizerAdapter(Adapter):
         last_index = -1
         for index, names in enumerate(live_names):
             keys = list(dict.fromkeys(group_of[name] for name in names if name in group_of))
-            if not names and source.has_value(self._group_key(index, names)):
-                keys = [self._group_key(index, names)]
+            if not names and source.has_value(group_key(self.key, index, names)):
+                keys = [group_key(self.key, index, names)]
             records = [_group_record(source.tree(key), key) for key in keys]
             differing = any(_comparable(one["options"]) != _comparable(records[0]["options"]) for one in records)
             if isinstance(self._inner, torch.optim.LBFGS):  # its history is of all parameters, flattened in order
@@ -197,7 +195,7 @@ class OptimizerAdapter(Adapter):
         node: Tree,
         stored: StoredTensor,
     ) -> torch.Tensor:
-        is_counter = stored.key == f"{key}/step"
+        is_counter = stored.key == join_key(key, "step")
         dtype = torch_dtype(stored.dtype)
         if source.allow_cast and stored.dtype == record["dtype"] and not is_counter and stored.shape:
             source.may_cast(stored.key, dtype, parameter.dtype)

@@ -9,8 +9,8 @@ import msgspec
 import torch
 
 from dist_ckpt.errors import UsageError
+from dist_ckpt.format.keys import ranks_key, split_key
 from dist_ckpt.format.manifest import ObjectEntry
-from dist_ckpt.format.names import split_key
 from dist_ckpt.state.adapter import Adapter, Apply
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.source import Pending, Source
@@ -70,13 +70,13 @@ class PerRankAdapter(Adapter):
 
     def capture(self, out: Capture) -> None:
         out.private = True
-        out.add_tree(f"{self.key}/%ranks", None)  # records which ranks have the object
+        out.add_tree(ranks_key(self.key), None)
         self.inner.capture(out)
         out.private = False
 
     def prepare(self, source: Source) -> Apply:
         checkpoint, findings, rule = source.checkpoint, source.findings, self._rule
-        sources = checkpoint.value_sources(f"{self.key}/%ranks") or range(checkpoint.summary.world_size)
+        sources = checkpoint.value_sources(ranks_key(self.key)) or range(checkpoint.summary.world_size)
         holders = [rank for rank, found in enumerate(sources) if found >= 0]
         if not source.resized and source.rank in holders:
             return self._prepare_own(source.as_rank(source.rank))

@@ -13,8 +13,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from dist_ckpt.errors import StateMismatchError
+from dist_ckpt.format.keys import GLOBAL_RNG, is_under, join_key, public_name
 from dist_ckpt.format.manifest import ObjectEntry
-from dist_ckpt.format.names import GLOBAL_RNG
 from dist_ckpt.state.adapter import Adapter, Apply
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.source import Source
@@ -65,13 +65,13 @@ def stream_of(generator: Any) -> Stream:
 def global_streams(*, wake_accelerator: bool = False) -> dict[str, Stream]:
     """An accelerator that the job has not used is left alone, unless asked for."""
     generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-    streams = {f"{GLOBAL_RNG}/{name}": stream_of(generator) for name, generator in generators.items()}
+    streams = {join_key(GLOBAL_RNG, name): stream_of(generator) for name, generator in generators.items()}
     kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if kind is not None:
         module: Any = torch.get_device_module(kind)
         if wake_accelerator or getattr(module, "is_initialized", lambda: True)():
             device = accelerator()
-            streams[f"{GLOBAL_RNG}/{kind.type}"] = _torch_stream(
+            streams[join_key(GLOBAL_RNG, kind.type)] = _torch_stream(
                 kind.type,
                 lambda: module.get_rng_state(device),
                 lambda state: module.set_rng_state(state, device),
@@ -125,7 +125,7 @@ class StreamAdapter(Adapter):
             untouched = [(0, None)] * source.world_size  # an accelerator that the job has not used yet
             origin, is_kept = origin_of_stream(saved, source.stream_peers.get(self.key, untouched), source.rank)
             if is_kept and source.rank < len(saved) and saved[origin] != saved[source.rank]:
-                source.findings.borrowed[self.key.replace(GLOBAL_RNG, "rng")] = origin
+                source.findings.borrowed[public_name(self.key)] = origin
         if is_kept and saved[origin] >= 0:
             pending = source.as_rank(origin).value(self.key)
             source.findings.after_read.append(lambda: self._check(pending.value))
@@ -140,7 +140,7 @@ class StreamAdapter(Adapter):
         try:
             self.obj.set(state)
         except Exception as error:
-            way_out = "rng=False" if self.key.startswith(GLOBAL_RNG) else "only="
+            way_out = "rng=False" if is_under(self.key, GLOBAL_RNG) else "only="
             raise StateMismatchError(f"The saved state of {self.key} does not fit ({error}); see {way_out}.") from error
         finally:
             self.obj.set(before)

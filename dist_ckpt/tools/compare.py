@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 from dist_ckpt.events import Meter
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
-from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key
+from dist_ckpt.format.keys import GLOBAL_RNG, is_chosen, is_ranks_key, is_under, join_key, owner_of, state_key
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources import contents
@@ -96,7 +97,7 @@ def _per_rank_keys(checkpoint: Checkpoint) -> set[str]:
 
 def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
     """Values, and the tensors that are not inside a value."""
-    values = [key for key in checkpoint.value_keys() if not key.endswith("/%ranks")]
+    values = [key for key in checkpoint.value_keys() if not is_ranks_key(key)]
     inner = {
         node["key"]
         for key in values
@@ -105,7 +106,7 @@ def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
         if is_under(node["key"], key)
     }
     keys = [*values, *(key for key in checkpoint.tensor_keys() if key not in inner)]
-    return [key for key in keys if contents.is_chosen(key, only) or any(is_under(name, key) for name in only)]
+    return [key for key in keys if is_chosen(key, only or None) or any(is_under(name, key) for name in only)]
 
 
 def _named(
@@ -117,15 +118,15 @@ def _named(
             named[key] = checkpoint.tensor(key, rank)
             continue
         for path, leaf in contents.leaves(_what_counts(checkpoint, key, checkpoint.value(key, rank))):
-            name = "/".join([key, *(join_key("", part) for part in path)])
+            name = functools.reduce(join_key, path, key)
             named[name] = checkpoint.tensor(leaf["key"], rank) if tag_of(leaf) == "tensor" else leaf
-    return {name: leaf for name, leaf in named.items() if contents.is_chosen(name, only)}
+    return {name: leaf for name, leaf in named.items() if is_chosen(name, only or None)}
 
 
 def _what_counts(checkpoint: Checkpoint, key: str, tree: Tree) -> Tree:
-    owner = contents.owner_of(checkpoint, key)
+    owner = owner_of(key, checkpoint.contents.objects)
     kind = checkpoint.contents.objects[owner].kind if owner in checkpoint.contents.objects else None
-    if kind == "optimizer" and key.startswith(f"{owner}/state/") and isinstance(tree, dict):
+    if kind == "optimizer" and key.startswith(state_key(owner, "")) and isinstance(tree, dict):
         return tree.get("state")
     if kind == "generator" or is_under(key, GLOBAL_RNG):  # its parts mean nothing alone
         return tree if any(tensor_nodes(tree)) else f"random state {checksum(msgspec.json.encode(tree))[:12]}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from dist_ckpt.format.keys import is_chosen, owner_of
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.sources import contents
 from dist_ckpt.sources.checkpoint import Checkpoint
@@ -20,18 +21,18 @@ def describe(checkpoint: Checkpoint, only: Collection[str] = ()) -> dict[str, An
     checkpoint.fetch_receipts(ranks)
     sizes: Counter[str] = Counter()
     for tensor in checkpoint.all_tensors():
-        sizes[contents.owner_of(checkpoint, tensor.key)] += tensor.size
+        sizes[owner_of(tensor.key, checkpoint.contents.objects)] += tensor.size
     files = [checkpoint.receipt(rank).files for rank in ranks]
     return {
         "objects": [
             {"name": key, "kind": one.kind, "type": one.type or None, "per_rank": one.private, "bytes": sizes[key]}
             for key, one in stored.objects.items()
         ],
-        "tensors": [_tensor(checkpoint, key) for key in checkpoint.tensor_keys() if contents.is_chosen(key, only)],
+        "tensors": [_tensor(checkpoint, key) for key in checkpoint.tensor_keys() if is_chosen(key, only or None)],
         "tied": {
             key: tree["key"]
             for key, tree in stored.values.items()
-            if tag_of(tree) == "tensor" and tree["key"] != key and contents.is_chosen(key, only)
+            if tag_of(tree) == "tensor" and tree["key"] != key and is_chosen(key, only or None)
         },
         "ranks": [
             {"rank": rank, "files": len(files[rank]), "bytes": sum(file.size for file in files[rank])} for rank in ranks

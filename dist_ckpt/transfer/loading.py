@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from dist_ckpt.dcp.reader import Action, Read, read_tensors
 from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
+from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key, public_name
 from dist_ckpt.format.manifest import Metric
-from dist_ckpt.format.names import GLOBAL_RNG, is_under, join_key
 from dist_ckpt.protocol.group import Group
 from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import rng
-from dist_ckpt.state.live import LiveState, apply_all, describe_names, unused_names
+from dist_ckpt.state.live import LiveState, apply_all, unused_names
 from dist_ckpt.state.source import Source
 from dist_ckpt.transfer.intake import Intake
 from dist_ckpt.transfer.snapshot import Snapshot
@@ -135,14 +135,11 @@ class LiveLoader(Loader):
                 f"only= names {some(unknown)}; the checkpoint has {some(checkpoint.contents.objects, 20)}."
             )
         if missing and not options.allow_missing:
-            problems.append(f"The checkpoint lacks {describe_names(missing)}; see allow_missing=True.")
+            problems.append(f"The checkpoint lacks {describe_keys(missing)}; see allow_missing=True.")
         if extra and not options.allow_extra:
-            hint = (
-                " Add groups that were added during training before restoring."
-                if any("/groups/" in k for k in extra)
-                else ""
-            )
-            problems.append(f"The checkpoint also has {describe_names(extra)}; see only= and allow_extra=True.{hint}")
+            has_groups = any(map(is_group_key, extra))
+            hint = " Add groups that were added during training before restoring." if has_groups else ""
+            problems.append(f"The checkpoint also has {describe_keys(extra)}; see only= and allow_extra=True.{hint}")
         if changes and options.strict_config:
             problems.append(_describe_changes(changes))
         if problems:
@@ -175,15 +172,14 @@ class LiveLoader(Loader):
         reads = [
             Read(asked[key], tensor.held, Action.COMPARE)
             for key, tensor in LiveState(self._state).capture().tensors.items()
-            if key in asked and not any(is_under(key, name) for name in source.findings.settled)
+            if key in asked and not is_chosen(key, source.findings.settled)
         ]
         if wrong := [read.stored.key for read in reads if read.stored.shape != read.held.shape]:
             raise CheckpointError(f"{some(wrong)} does not have the stored shape after the restore.")
         read_tensors(source.checkpoint, reads)
 
     def covers(self, checkpoint: Readable) -> bool:
-        only = self._options.only
-        return only is None or all(any(is_under(key, name) for name in only) for key in checkpoint.contents.objects)
+        return all(is_chosen(key, self._options.only) for key in checkpoint.contents.objects)
 
     def result(self, skipped: list[Event], differences: Differences) -> Restored:
         """Warnings come last of all, since the user may have turned them into errors."""
@@ -202,7 +198,7 @@ class LiveLoader(Loader):
             metrics=checkpoint.summary.metrics,
             location=checkpoint.url,
             skipped=skipped,
-            reseeded=[key.replace(GLOBAL_RNG, "rng") for key in found.reseeded],
+            reseeded=[public_name(key) for key in found.reseeded],
             borrowed=found.borrowed,
             reset=found.reset,
             cast=found.cast,

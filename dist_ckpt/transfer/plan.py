@@ -14,6 +14,7 @@ import numpy as np
 
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, some
 from dist_ckpt.format.dtypes import ITEM_SIZES
+from dist_ckpt.format.keys import is_step_key
 from dist_ckpt.format.layout import Box, Grid, Layout, Shape, tile
 from dist_ckpt.format.manifest import Contents, ObjectEntry, TensorEntry
 from dist_ckpt.protocol.save import Division
@@ -262,7 +263,7 @@ class WritePlan:
         keys = [self._compared[column].key for column in columns]
         where = f"{some(keys, 4)} should be the same on ranks {self._leaders[rank, columns[0]]} and {rank}, but differ"
         kinds = [self._objects[key].kind for key in keys if key in self._objects]
-        if "data" in kinds or any(key.endswith("/step") and key.count("/") > 2 for key in keys):
+        if "data" in kinds or any(map(is_step_key, keys)):
             return StepMismatchError(
                 f"{where}: the ranks have not taken the same steps over the same data order. Nothing was saved."
             )

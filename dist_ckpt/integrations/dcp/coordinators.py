@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 from dist_ckpt.errors import UsageError
 from dist_ckpt.events import Reporter
-from dist_ckpt.integrations.dcp.index import INDEX
+from dist_ckpt.format.keys import DCP_INDEX
 from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run.run import Run
@@ -29,7 +29,7 @@ def take_coordinator(settings: Settings, name: Hashable) -> Coordinator:
         raise UsageError(f"{run.url} is one checkpoint, and is never written to. Give the folder above, or a new one.")
     if idle and view.head and idle.branch.head == view.head and idle.lease.generation == run.highest_generation():
         return idle
-    if view.head and INDEX not in run.entry(view.head.id).open().contents.values:
+    if view.head and DCP_INDEX not in run.entry(view.head.id).open().contents.values:
         raise UsageError(f"{run.url} is a Checkpointer's run, which a StorageWriter must not continue. Give a new one.")
     coordinator = Coordinator(settings, Reporter())
     coordinator.open()

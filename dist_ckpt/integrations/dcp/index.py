@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 
 from dist_ckpt.errors import UnsupportedStateError
+from dist_ckpt.format.keys import DCP_INDEX, join_key
 from dist_ckpt.format.manifest import Contents, ObjectEntry
-from dist_ckpt.format.names import join_key
 from dist_ckpt.format.tree import TAG, Tree
 
-INDEX = "%dcp"  # a user's name cannot begin like this once it is escaped
 _MODEL_NAMES = ("model", "module", "state_dict")
 
 Path = tuple[str | int, ...]
@@ -62,7 +61,7 @@ class Index:
 
         contents.objects.update(self._objects)
         contents.values.update((key, build(node)) for key, node in self._values.items())
-        contents.values[INDEX] = msgspec.to_builtins([(name, self._places[name]) for name in self._paths])
+        contents.values[DCP_INDEX] = msgspec.to_builtins([(name, self._places[name]) for name in self._paths])
 
     def _is_weight(self, node: Any) -> bool:
         return isinstance(node, str) and (node in self._tensors or node.endswith("_extra_state"))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dist_ckpt.format.keys import DCP_INDEX
 from dist_ckpt.format.names import MANIFEST
 from dist_ckpt.format.tree import TAG, Tree, tag_of
-from dist_ckpt.integrations.dcp.index import INDEX, Path, Place
+from dist_ckpt.integrations.dcp.index import Path, Place
 from dist_ckpt.sources import contents
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.state_dict import StateDict
@@ -25,12 +26,12 @@ class Item(NamedTuple):
 
 def items_of(checkpoint: Checkpoint, rank: int | None) -> dict[str, Item]:
     """A `StorageWriter` recorded DCP's names. A `Checkpointer`'s are those that `get_state_dict` gives."""
-    if INDEX not in checkpoint.contents.values:
+    if DCP_INDEX not in checkpoint.contents.values:
         return {
             ".".join(map(str, path)): item for path, item in _flatten(_Items(checkpoint, rank, by_name=True).build())
         }
     try:
-        places = msgspec.convert(checkpoint.value(INDEX), list[tuple[str, Place]])
+        places = msgspec.convert(checkpoint.value(DCP_INDEX), list[tuple[str, Place]])
     except msgspec.ValidationError as error:
         raise checkpoint.damaged(MANIFEST, f"has a malformed list of DCP's names: {error}") from None
     return {name: _item_at(checkpoint, place) for name, place in places}

@@ -24,6 +24,7 @@ from dist_ckpt.dcp.reader import Action, Read, chunk_metadata, read_tensors
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int, some
 from dist_ckpt.events import log
 from dist_ckpt.format.dtypes import ITEM_SIZES
+from dist_ckpt.format.keys import owner_of
 from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.integrations.dcp.items import Item, items_of
 from dist_ckpt.integrations.dcp.location import Address
@@ -31,7 +32,6 @@ from dist_ckpt.protocol.group import by_rank
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Places, Search
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.sources.contents import owner_of
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.sharding import Held, Part
 from dist_ckpt.state.source import Source
@@ -180,7 +180,7 @@ class _Load:
         checkpoint, stored = self.checkpoint, self.checkpoint.contents
         keys = {self._items[item.storage_index.fqn].key for item in items}
         differing = sorted(key for key in keys if key in stored.per_rank_tensors or key in stored.per_rank_values)
-        owners = (owner_of(checkpoint, key) for key in differing)
+        owners = (owner_of(key, stored.objects) for key in differing)
         if private := sorted({key for key in owners if key in stored.objects and stored.objects[key].private}):
             raise StateMismatchError(
                 f"{some(private)} is per-rank state of {checkpoint.summary.world_size} ranks. Load it at that size, "

@@ -17,11 +17,11 @@ from dist_ckpt.dcp.calls import finished
 from dist_ckpt.dcp.writer import ShardWriter, box_of
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, UsageError, require_int
 from dist_ckpt.events import Event, Reporter
+from dist_ckpt.format.keys import DCP_INDEX
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import tensor_nodes
 from dist_ckpt.integrations.dcp.coordinators import put_back, take_coordinator
-from dist_ckpt.integrations.dcp.index import INDEX
 from dist_ckpt.integrations.dcp.location import Address
 from dist_ckpt.integrations.dcp.tiling import Extra, Tiling
 from dist_ckpt.protocol.coordinator import Coordinator
@@ -153,7 +153,7 @@ class StorageWriter(dcp.StorageWriter):
         folder = self._address.open().child(told.attempt.id.folder)
         report = ShardWriter().write(folder, told.attempt.receipt(told.rank), chunks, tensors)
         extra = Extra(trees, shapes, sum(chunk.size for chunk, _ in inner))
-        return finished([WriteResult(MetadataIndex(INDEX), report.data_bytes, (report, extra))])
+        return finished([WriteResult(MetadataIndex(DCP_INDEX), report.data_bytes, (report, extra))])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         assert self._uncommitted is not None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dist_ckpt.errors import UsageError, some
 from dist_ckpt.events import Meter, Progress, log
 from dist_ckpt.format.dtypes import ITEM_SIZES, SAFETENSORS_NAMES
+from dist_ckpt.format.keys import owner_of, path_of
 from dist_ckpt.format.shards import safetensors_header
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.sources import contents
@@ -69,7 +70,7 @@ def _model_name(checkpoint: Checkpoint, only: tuple[str, ...]) -> str:
     modules = [key for key, entry in objects.items() if entry.kind == "module"]
     if only:
         return only[0]
-    named = ["model"] if "model" in objects else [key for key in modules if key.endswith("/model")]
+    named = ["model"] if "model" in objects else [key for key in modules if path_of(key)[-1] == "model"]
     if len(named or modules) == 1:
         return (named or modules)[0]
     raise UsageError(f"Name the model with --only. {checkpoint.folder.url} has: {some(modules or objects, 20)}.")
@@ -77,7 +78,7 @@ def _model_name(checkpoint: Checkpoint, only: tuple[str, ...]) -> str:
 
 def _tensor_keys(checkpoint: Checkpoint, model: str, rank: int | None) -> dict[str, str]:
     """The exported names, and the tensor that each stands for."""
-    entry, owner = checkpoint.contents.objects.get(model), contents.owner_of(checkpoint, model)
+    entry, owner = checkpoint.contents.objects.get(model), owner_of(model, checkpoint.contents.objects)
     keys, others = {}, []
     if entry is not None and entry.kind == "module":
         for name, key in contents.module_entries(checkpoint, model).items():
@@ -88,7 +89,7 @@ def _tensor_keys(checkpoint: Checkpoint, model: str, rank: int | None) -> dict[s
                 others.append(name)
     elif contents.is_value(checkpoint, owner):
         # A state dict, or an object that has one. `model` may name a part of it.
-        inner = tuple(model.split("/")[owner.count("/") + 1 :])
+        inner = tuple(path_of(model)[len(path_of(owner)) :])
         for path, leaf in contents.leaves(checkpoint.value(owner, rank)):
             if path[: len(inner)] == inner:
                 name = ".".join(path[len(inner) :]) or model
