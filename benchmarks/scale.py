@@ -10,7 +10,7 @@ import time
 import torch
 
 from dist_ckpt import Checkpointer
-from dist_ckpt.dcp.reader import Read, ReadPlanner
+from dist_ckpt.dcp.reader import ReadPlanner, ShardRead
 from dist_ckpt.events import Reporter
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.manifest import ObjectEntry
@@ -21,7 +21,7 @@ from dist_ckpt.run.commit import ShardReport
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.state.capture import Capture, LiveTensor, Role
-from dist_ckpt.state.sharding import Held, Part
+from dist_ckpt.state.sharding import LocalShard, ShardBox
 from dist_ckpt.storage import open_store
 from dist_ckpt.transfer.plan import Outline, WritePlan
 
@@ -30,19 +30,19 @@ SHAPES = [(4096 + 64 * number, 64) for number in range(20)]
 STREAMS = ["%rng/python", "%rng/numpy", "%rng/torch"]
 
 
-def _held(shape, rank, world_size):
+def _shard(shape, rank, world_size):
     rows = -(-shape[0] // world_size)
     start, stop = min(rank * rows, shape[0]), min((rank + 1) * rows, shape[0])
     sizes = (stop - start, shape[1])
-    parts = (Part(Box((start, 0), sizes), Box.whole(sizes)),) if start < stop else ()
-    return Held(torch.empty(sizes, device="meta"), shape, parts)
+    boxes = (ShardBox(Box((start, 0), sizes), Box.whole(sizes)),) if start < stop else ()
+    return LocalShard(torch.empty(sizes, device="meta"), shape, boxes)
 
 
 def _capture(rank, world_size):
     """1,000 tensors sharded by rows, a replicated value for each, and random streams that differ by rank."""
     capture = Capture()
     capture.objects["model"] = ObjectEntry("module")
-    shards = [LiveTensor(Role.SHARED, "float32", _held(shape, rank, world_size)) for shape in SHAPES]
+    shards = [LiveTensor(Role.SHARED, "float32", _shard(shape, rank, world_size)) for shape in SHAPES]
     for number in range(TENSORS):
         key = f"model/layers.{number}.weight"
         capture.tensors[key] = shards[number % len(SHAPES)]
@@ -86,7 +86,7 @@ def simulate(root, world_size, repeats):
     smaller = world_size * 3 // 4
     capture, started = _capture(smaller // 2, smaller), time.perf_counter()
     checkpoint = Checkpoint(open_store(f"{root}/{found.folder}"))
-    reads = [Read(checkpoint.tensor(key), tensor.held) for key, tensor in capture.tensors.items()]
+    reads = [ShardRead(checkpoint.tensor(key), tensor.shard) for key, tensor in capture.tensors.items()]
     planner = ReadPlanner()
     planner.set_up_planner({"reads": reads})
     items = planner.create_local_plan().items

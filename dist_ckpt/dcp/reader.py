@@ -23,7 +23,7 @@ from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
 from dist_ckpt.state.copying import boxes_in
-from dist_ckpt.state.sharding import Held, Part
+from dist_ckpt.state.sharding import LocalShard, ShardBox
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
 
 
@@ -33,13 +33,15 @@ class Action(enum.Enum):
     COMPARE = enum.auto()  # check that the tensor holds them
 
 
-class Read(NamedTuple):
+class ShardRead(NamedTuple):
     stored: StoredTensor
-    held: Held
+    shard: LocalShard
     action: Action = Action.LOAD
 
 
-def read_tensors(source: Readable, reads: Sequence[Read], audited: Sequence[int] = (), *, once: bool = False) -> int:
+def read_tensors(
+    source: Readable, reads: Sequence[ShardRead], audited: Sequence[int] = (), *, once: bool = False
+) -> int:
     """Returns the bytes fetched. See `Readable.read` for the options."""
     reader = _ChunkReader(source, audited, once)
     call_alone(dcp.load, {"reads": reads}, storage_reader=reader, planner=ReadPlanner())
@@ -51,10 +53,10 @@ def chunk_metadata(box: Box) -> ChunkStorageMetadata:
 
 
 class ReadPlanner(dcp.LoadPlanner):
-    """Each rank plans alone, from the manifest. An item's `dest_index.index` is the number of its `Read`."""
+    """Each rank plans alone, from the manifest. An item's `dest_index.index` is the number of its `ShardRead`."""
 
     def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        self._reads: Sequence[Read] = state_dict["reads"]
+        self._reads: Sequence[ShardRead] = state_dict["reads"]
 
     def create_local_plan(self) -> dcp.LoadPlan:
         overlaps = functools.cache(_overlaps)  # most tensors share a layout
@@ -67,13 +69,13 @@ class ReadPlanner(dcp.LoadPlanner):
                 chunk_offsets,
                 lengths,
             )
-            for number, (stored, held, _) in enumerate(self._reads)
-            for chunk, chunk_offsets, local_offsets, lengths in overlaps(stored.grid, held.parts)
+            for number, (stored, shard, _) in enumerate(self._reads)
+            for chunk, chunk_offsets, local_offsets, lengths in overlaps(stored.grid, shard.boxes)
         ]
         return dcp.LoadPlan(items, planner_data=self._reads)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        local = self._reads[read_item.dest_index.index or 0].held.local
+        local = self._reads[read_item.dest_index.index or 0].shard.local
         return part_of(local, Box(read_item.dest_offsets, read_item.lengths))
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
@@ -89,14 +91,14 @@ class ReadPlanner(dcp.LoadPlanner):
         pass
 
 
-def _overlaps(grid: Grid, parts: tuple[Part, ...]) -> list[tuple[int, torch.Size, torch.Size, torch.Size]]:
+def _overlaps(grid: Grid, boxes: tuple[ShardBox, ...]) -> list[tuple[int, torch.Size, torch.Size, torch.Size]]:
     """DCP's resharding. It is shown only the chunks nearby, so that its cost does not grow with the saving job."""
-    numbers = sorted({number for part in parts for number in grid.chunks_in(part.box)})
+    numbers = sorted({number for part in boxes for number in grid.chunks_in(part.box)})
     chunks = [chunk_metadata(grid.box(number)) for number in numbers]
     saved = TensorStorageMetadata(TensorProperties(), torch.Size(grid.shape), chunks)
     found = []
-    for item in create_read_items_for_chunk_list("", saved, [chunk_metadata(part.box) for part in parts]):
-        corner = parts[item.dest_index.index or 0].local.offsets
+    for item in create_read_items_for_chunk_list("", saved, [chunk_metadata(part.box) for part in boxes]):
+        corner = boxes[item.dest_index.index or 0].local.offsets
         local_offsets = torch.Size([start + offset for start, offset in zip(corner, item.dest_offsets, strict=True)])
         found.append((numbers[item.storage_index.index or 0], item.storage_offsets, local_offsets, item.lengths))
     return found
@@ -133,7 +135,7 @@ class _ChunkReader(dcp.StorageReader):
         return False
 
 
-def _chunk_read(read: Read, item: ReadItem, target: torch.Tensor) -> ChunkRead:
+def _chunk_read(read: ShardRead, item: ReadItem, target: torch.Tensor) -> ChunkRead:
     """The bytes of one stored chunk that `item` needs, and how they get to `target`."""
     (stored, _, action), chunk = read, item.storage_index.index or 0
     shape, box = stored.grid.box(chunk).sizes, Box(tuple(item.storage_offsets), tuple(item.lengths))

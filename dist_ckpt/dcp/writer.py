@@ -85,15 +85,15 @@ class ShardWriter(dcp.StorageWriter):
         tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
 
         def write(file: FilePlan) -> ShardFile:
-            return write_shard(folder, file, chunks, [bytes_of(tensors[index], *run) for index, *run in file.spans])
+            return write_shard(folder, file, chunks, [bytes_of(tensors[index], *run) for index, *run in file.pieces])
 
         workers = folder.writers if all(map(is_flat, tensors)) else min(folder.writers, _WRITERS_THAT_COPY)
         sizes = [0] * len(chunks)
         holders: list[list[ShardFile]] = [[] for _ in chunks]
         for file, written in zip(files, folder.runtime.map(write, files, workers), strict=True):
-            for span, piece in zip(file.spans, written.pieces, strict=True):
-                sizes[span.index] += piece.size
-                holders[span.index].append(written)
+            for planned, piece in zip(file.pieces, written.pieces, strict=True):
+                sizes[planned.index] += piece.size
+                holders[planned.index].append(written)
         results = zip(plan.items, sizes, holders, strict=True)
         return finished([WriteResult(item.index, size, its_files) for item, size, its_files in results])
 

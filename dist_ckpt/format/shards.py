@@ -24,7 +24,7 @@ _HEADER_ALIGNMENT = 4 * KIB
 
 
 class Chunk(NamedTuple):
-    """A part of a tensor that this rank stores."""
+    """A cell of a tensor's stored grid, which this rank writes."""
 
     key: str
     number: int
@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
         return self.box.elements * ITEM_SIZES[self.dtype]
 
 
-class Span(NamedTuple):
+class PlannedPiece(NamedTuple):
     """The bytes of the `index`-th chunk that go into one file."""
 
     index: int  # type: ignore[assignment]
@@ -49,7 +49,7 @@ class Span(NamedTuple):
 class FilePlan:
     name: str
     header: bytes
-    spans: list[Span]
+    pieces: list[PlannedPiece]
     size: int
 
 
@@ -66,7 +66,7 @@ def safetensors_header(entries: Iterable[tuple[str, str, Shape, int]], metadata:
 
 
 def plan_files(rank: int, chunks: Sequence[Chunk]) -> list[FilePlan]:
-    files: list[list[Span]] = []
+    files: list[list[PlannedPiece]] = []
     room = 0
     # Wide elements first: every piece then starts on a multiple of its element size, with no padding.
     for index in sorted(range(len(chunks)), key=lambda index: -ITEM_SIZES[chunks[index].dtype]):
@@ -76,22 +76,22 @@ def plan_files(rank: int, chunks: Sequence[Chunk]) -> list[FilePlan]:
                 files.append([])
                 room = FILE_BYTES
             count = size - start if size - start <= room else room // MIB * MIB
-            files[-1].append(Span(index, start, count))
+            files[-1].append(PlannedPiece(index, start, count))
             start += count
             room = room - count if len(files[-1]) < _MAX_PIECES_PER_FILE else 0
     plans = []
-    for number, spans in enumerate(files):
-        header = safetensors_header(_entry(chunks[span.index], span) for span in spans)
-        plans.append(FilePlan(shard_name(rank, number), header, spans, len(header) + sum(s.size for s in spans)))
+    for number, pieces in enumerate(files):
+        header = safetensors_header(_entry(chunks[piece.index], piece) for piece in pieces)
+        plans.append(FilePlan(shard_name(rank, number), header, pieces, len(header) + sum(s.size for s in pieces)))
     return plans
 
 
-def _entry(chunk: Chunk, span: Span) -> tuple[str, str, Shape, int]:
+def _entry(chunk: Chunk, piece: PlannedPiece) -> tuple[str, str, Shape, int]:
     name = f"{chunk.key}@{','.join(map(str, chunk.box.offsets))}"
     dtype = SAFETENSORS_NAMES.get(chunk.dtype)
-    if span.size != chunk.size:
-        name, dtype = f"{name}+{span.start}", None
-    return name, dtype or "U8", chunk.box.sizes if dtype else (span.size,), span.size
+    if piece.size != chunk.size:
+        name, dtype = f"{name}+{piece.start}", None
+    return name, dtype or "U8", chunk.box.sizes if dtype else (piece.size,), piece.size
 
 
 def _block_size(size: int) -> int:
@@ -100,22 +100,22 @@ def _block_size(size: int) -> int:
 
 
 def write_shard(folder: Store, plan: FilePlan, chunks: Sequence[Chunk], views: Sequence[memoryview]) -> ShardFile:
-    """Write one file from `views`, which hold the bytes of its spans."""
-    pieces = []
+    """Write one file from `views`, which hold the bytes of its pieces."""
+    written = []
 
     def parts() -> Iterator[memoryview]:
         yield memoryview(plan.header)
-        for span, view in zip(plan.spans, views, strict=True):
-            block, digests = _block_size(span.size), []
-            for start in range(0, span.size, MIB):
+        for piece, view in zip(plan.pieces, views, strict=True):
+            block, digests = _block_size(piece.size), []
+            for start in range(0, piece.size, MIB):
                 part = view[start : start + MIB]  # hashed and then copied while it is still in the cache
                 digests += [xxh3_64_digest(part[at : at + block]) for at in range(0, len(part), block)]
                 yield part
-            chunk = chunks[span.index]
-            pieces.append(Piece(chunk.key, chunk.number, span.start, span.size, block, b"".join(digests)))
+            chunk = chunks[piece.index]
+            written.append(Piece(chunk.key, chunk.number, piece.start, piece.size, block, b"".join(digests)))
 
     folder.write(plan.name, parts(), plan.size)
-    return ShardFile(plan.name, plan.size, len(plan.header), checksum(plan.header), pieces)
+    return ShardFile(plan.name, plan.size, len(plan.header), checksum(plan.header), written)
 
 
 def is_sound(data: memoryview, piece: Piece, start: int = 0) -> bool:

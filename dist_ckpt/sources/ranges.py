@@ -24,7 +24,7 @@ class PlacedPiece(NamedTuple):
     piece: Piece
 
 
-class _Segment(NamedTuple):
+class _BlockRange(NamedTuple):
     offset: int  # in the file
     size: int
     piece: Piece | None  # None for the header
@@ -37,7 +37,7 @@ def read_ranges(
     folder: Store, reads: Iterable[tuple[ChunkRead, list[PlacedPiece]]], headers: Iterable[ShardFile]
 ) -> int:
     """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read."""
-    files = {file.name: (file, [_Segment(0, file.header_size, None, 0, None, None)]) for file in headers}
+    files = {file.name: (file, [_BlockRange(0, file.header_size, None, 0, None, None)]) for file in headers}
     for wanted, pieces in reads:
         for placed in pieces:
             files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(wanted, placed))
@@ -46,7 +46,7 @@ def read_ranges(
     batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments, limit)]
     scratch = BufferPool(max((sum(_room(s) for s in batch) for _, batch in batches), default=0))
 
-    def read(job: tuple[ShardFile, list[_Segment]]) -> None:
+    def read(job: tuple[ShardFile, list[_BlockRange]]) -> None:
         with scratch.borrow() as buffer:
             _read_batch(folder, *job, buffer)
 
@@ -54,7 +54,7 @@ def read_ranges(
     return total
 
 
-def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_Segment]:
+def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
     piece, block = placed.piece, placed.piece.block
     start, stop = max(wanted.start - piece.start, 0), min(wanted.stop - piece.start, piece.size)
     if start >= stop:
@@ -69,13 +69,13 @@ def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_Segment]:
                 direct = wanted.sink[piece.start + at - wanted.start : piece.start + until - wanted.start]
             else:  # only part of this block is wanted
                 until = min(end, at + block)
-        yield _Segment(placed.offset + at, until - at, piece, at, direct, wanted)
+        yield _BlockRange(placed.offset + at, until - at, piece, at, direct, wanted)
         at = until
 
 
-def _batches(segments: list[_Segment], limit: int) -> Iterator[list[_Segment]]:
+def _batches(segments: list[_BlockRange], limit: int) -> Iterator[list[_BlockRange]]:
     """Neighbouring segments become one request."""
-    batch: list[_Segment] = []
+    batch: list[_BlockRange] = []
     scratch = 0
     for segment in sorted(segments, key=lambda segment: segment.offset):
         end, scratch = segment.offset + segment.size, scratch + _room(segment)
@@ -88,11 +88,11 @@ def _batches(segments: list[_Segment], limit: int) -> Iterator[list[_Segment]]:
         yield batch
 
 
-def _room(segment: _Segment) -> int:
+def _room(segment: _BlockRange) -> int:
     return round_up(segment.size, _SCRATCH_ALIGNMENT) if segment.direct is None else 0
 
 
-def _read_batch(folder: Store, file: ShardFile, batch: list[_Segment], scratch: memoryview) -> None:
+def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratch: memoryview) -> None:
     buffers = []
     for segment in batch:
         buffers.append(scratch[: segment.size] if segment.direct is None else segment.direct)

@@ -14,7 +14,7 @@ from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import TAG, Tree
 from dist_ckpt.state import sharding
 from dist_ckpt.state.encode import Encoder
-from dist_ckpt.state.sharding import Held
+from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import DTYPE_NAMES
 
 
@@ -29,7 +29,7 @@ class Role(enum.IntEnum):
 class LiveTensor(NamedTuple):
     role: Role
     dtype: str
-    held: Held
+    shard: LocalShard
 
 
 class LiveValue(NamedTuple):
@@ -37,12 +37,12 @@ class LiveValue(NamedTuple):
     tree: Tree
 
 
-def identity(tensor: torch.Tensor, held: Held) -> Hashable:
+def identity(tensor: torch.Tensor, shard: LocalShard) -> Hashable:
     """Equal for two names of the same tensor, and alike on ranks whose shard is empty."""
-    local = held.local
+    local = shard.local
     if isinstance(tensor, DTensor) or not local.numel():
         return id(tensor)
-    return local.data_ptr(), local.device, local.dtype, held.shape, local.stride(), local.is_conj(), local.is_neg()
+    return local.data_ptr(), local.device, local.dtype, shard.shape, local.stride(), local.is_conj(), local.is_neg()
 
 
 class Capture:
@@ -55,16 +55,16 @@ class Capture:
 
     def add_tensor(self, key: str, tensor: torch.Tensor, role: Role, *, may_alias: bool = True) -> str:
         """Returns the key it is stored under, which is an earlier one if the tensor has several names."""
-        held = sharding.held_by_rank(tensor, key)
-        first, _ = self._first_key.setdefault((identity(tensor, held), self.private), (key, tensor))
+        shard = sharding.local_shard(tensor, key)
+        first, _ = self._first_key.setdefault((identity(tensor, shard), self.private), (key, tensor))
         if first != key and may_alias:
             return first
         if key in self.tensors:
             raise UnsupportedStateError(f"Two tensors of the state are both named {key}. Rename one.")
-        if held.local.is_conj() or held.local.is_neg():
-            held = held._replace(local=held.local.resolve_conj().resolve_neg())
+        if shard.local.is_conj() or shard.local.is_neg():
+            shard = shard._replace(local=shard.local.resolve_conj().resolve_neg())
         role = Role.SHARED if isinstance(tensor, DTensor) else Role.PRIVATE if self.private else role
-        self.tensors[key] = LiveTensor(role, DTYPE_NAMES[held.local.dtype], held)
+        self.tensors[key] = LiveTensor(role, DTYPE_NAMES[shard.local.dtype], shard)
         return key
 
     def add_value(
@@ -77,7 +77,7 @@ class Capture:
     ) -> None:
         def on_tensor(tensor: torch.Tensor, tensor_key: str) -> Tree:
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter, DTensor):
-                sharding.held_by_rank(tensor, tensor_key)  # may know a better reason
+                sharding.local_shard(tensor, tensor_key)  # may know a better reason
                 raise UnsupportedStateError(
                     f"{tensor_key} is a {type(tensor).__name__}, which would come back as a plain tensor. "
                     "Convert it, or declare it with dist_ckpt.register_type."

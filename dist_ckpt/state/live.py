@@ -67,7 +67,7 @@ class LiveState:
         """How this rank's random streams look now, and which data it shares with other ranks."""
         places = [one.obj._data_parallel_place() for one in self.adapters if isinstance(one.obj, DataPosition)]
         data = next((rank for rank, size in places if size < world_size), None)
-        streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.Stream)}
+        streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.RandomStream)}
         return {key: (rng.token_of(stream), data) for key, stream in {**streams, **rng.global_streams()}.items()}
 
     def prepare(self, source: Source, only: Collection[str] | None, with_rng: bool) -> list[tuple[str, Apply]]:

@@ -23,7 +23,7 @@ from dist_ckpt.state.tensors import accelerator, memory_of
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-class Stream(NamedTuple):
+class RandomStream(NamedTuple):
     kind: str
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -32,8 +32,8 @@ class Stream(NamedTuple):
 
 def _torch_stream(
     kind: str, get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object], seed: Any
-) -> Stream:
-    return Stream(
+) -> RandomStream:
+    return RandomStream(
         f"torch on {kind}",
         lambda: bytes(memory_of(get())),
         lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
@@ -41,7 +41,7 @@ def _torch_stream(
     )
 
 
-def stream_of(generator: Any) -> Stream:
+def stream_of(generator: Any) -> RandomStream:
     """The modules `random` and `numpy.random` stand for their global generators."""
     if isinstance(generator, torch.Generator):
         return _torch_stream(generator.device.type, generator.get_state, generator.set_state, generator.manual_seed)
@@ -51,10 +51,10 @@ def stream_of(generator: Any) -> Stream:
         def put(state: Any) -> None:
             bits.state = state
 
-        return Stream(type(bits).__name__, lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
+        return RandomStream(type(bits).__name__, lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
     if generator is random or isinstance(generator, random.Random):
-        return Stream("Python", generator.getstate, generator.setstate, generator.seed)
-    return Stream(
+        return RandomStream("Python", generator.getstate, generator.setstate, generator.seed)
+    return RandomStream(
         "NumPy",
         lambda: generator.get_state(legacy=False),
         generator.set_state,
@@ -62,7 +62,7 @@ def stream_of(generator: Any) -> Stream:
     )
 
 
-def global_streams(*, wake_accelerator: bool = False) -> dict[str, Stream]:
+def global_streams(*, wake_accelerator: bool = False) -> dict[str, RandomStream]:
     """An accelerator that the job has not used is left alone, unless asked for."""
     generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
     streams = {join_key(GLOBAL_RNG, name): stream_of(generator) for name, generator in generators.items()}
@@ -93,7 +93,7 @@ class keep_global_rng:
                 stream.set(state)
 
 
-def token_of(stream: Stream) -> int:
+def token_of(stream: RandomStream) -> int:
     """Equal on ranks whose streams are in the same state."""
     return xxh3_64_intdigest(msgspec.json.encode(_printable(stream.get())))
 
@@ -108,7 +108,7 @@ class StreamAdapter(Adapter):
     kind = "generator"
     order = 4
 
-    def __init__(self, key: str, obj: Stream) -> None:
+    def __init__(self, key: str, obj: RandomStream) -> None:
         super().__init__(key, obj)
 
     def entry(self) -> ObjectEntry:

@@ -1,4 +1,4 @@
-"""Which parts of a global tensor a rank holds."""
+"""Which boxes of a global tensor a rank holds."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ _Runs = list[tuple[int, int]]  # (start, length) along one dimension
 _Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
 
 
-class Part(NamedTuple):
+class ShardBox(NamedTuple):
     box: Box  # in the global tensor
     local: Box  # in this rank's tensor
 
     def locate(self, inner: Box) -> Box:
-        """Where a box inside this part lies in the rank's tensor."""
+        """Where a box inside this one lies in the rank's tensor."""
         shifts = zip(inner.offsets, self.box.offsets, self.local.offsets, strict=True)
         return Box(tuple(offset - origin + local for offset, origin, local in shifts), inner.sizes)
 
 
-class Held(NamedTuple):
-    """A rank's own tensor, and where its parts lie in the global one. A strided shard has several."""
+class LocalShard(NamedTuple):
+    """A rank's own tensor, and where its boxes lie in the global one. A strided shard has several."""
 
     local: torch.Tensor
     shape: Shape
-    parts: tuple[Part, ...]
+    boxes: tuple[ShardBox, ...]
 
 
-def held_by_rank(tensor: torch.Tensor, path: str) -> Held:
+def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
     """Refuses tensors whose bytes would not tell the whole story."""
     local: Any = tensor
     if isinstance(tensor, DTensor):
@@ -50,11 +50,11 @@ def held_by_rank(tensor: torch.Tensor, path: str) -> Held:
         local = local.detach()
     shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor):
-        return Held(local, shape, _parts(shape, (), shape, path))
+        return LocalShard(local, shape, _boxes(shape, (), shape, path))
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnsupportedStateError(f"{path} is a DTensor with a pending reduction. Call redistribute() on it first.")
     splits = _splits(tensor.device_mesh, tensor.placements)
-    return Held(local, shape, () if splits is None else _parts(shape, splits, tuple(local.shape), path))
+    return LocalShard(local, shape, () if splits is None else _boxes(shape, splits, tuple(local.shape), path))
 
 
 def _check_plain(local: torch.Tensor, path: str) -> None:
@@ -89,15 +89,15 @@ def _splits(mesh: DeviceMesh, placements: Sequence[Any]) -> tuple[_Split, ...] |
     )
 
 
-def _parts(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape, path: str) -> tuple[Part, ...]:
+def _boxes(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape, path: str) -> tuple[ShardBox, ...]:
     try:
-        return _cached_parts(shape, splits, local_shape)
+        return _cached_boxes(shape, splits, local_shape)
     except ValueError as error:
         raise UnsupportedStateError(f"{path} has {error}.") from None
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_parts(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape) -> tuple[Part, ...]:
+def _cached_boxes(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape) -> tuple[ShardBox, ...]:
     if problem := shape_problem(shape):
         raise ValueError(problem)
     # FSDP2 cuts a tensor-parallel shard again. For some uneven sizes its strided placement misdescribes that.
@@ -112,11 +112,13 @@ def _cached_parts(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape) 
             "For uneven shards, pass shape= and stride= to DTensor.from_local"
         )
     placed = [zip(along, itertools.accumulate((n for _, n in along), initial=0), strict=False) for along in runs]
-    parts = []
+    boxes = []
     for corner in itertools.product(*placed):
         sizes = tuple(length for (_, length), _ in corner)
-        parts.append(Part(Box(tuple(run[0] for run, _ in corner), sizes), Box(tuple(at for _, at in corner), sizes)))
-    return tuple(parts)
+        boxes.append(
+            ShardBox(Box(tuple(run[0] for run, _ in corner), sizes), Box(tuple(at for _, at in corner), sizes))
+        )
+    return tuple(boxes)
 
 
 def _lengths(runs: list[_Runs]) -> Shape:
@@ -159,7 +161,7 @@ def is_description(description: Any, shape: Shape) -> bool:
 
 def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An empty tensor with the template's shape, device, sharding and memory format."""
-    local = held_by_rank(template, "The template").local
+    local = local_shard(template, "The template").local
     made = (
         new_tensor(local.shape, dtype, local.device) if local.is_contiguous() else torch.empty_like(local, dtype=dtype)
     )

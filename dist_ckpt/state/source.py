@@ -17,7 +17,7 @@ from dist_ckpt.sources.readable import Readable, StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity
 from dist_ckpt.state.decode import decode
-from dist_ckpt.state.sharding import Held
+from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
 
 # Chooses the tensor that a node of a value becomes, and asks the source to fill it.
@@ -26,7 +26,7 @@ Placer = Callable[[Tree, StoredTensor], torch.Tensor]
 
 class Request(NamedTuple):
     stored: StoredTensor
-    held: Held
+    shard: LocalShard
     live: bool  # a live tensor may not be written to until every rank has verified its data
 
 
@@ -66,7 +66,7 @@ class Source:
         self._is_chosen = False
         self._placed: dict[tuple[str, int | None], torch.Tensor] = {}
         self._filled: dict[Hashable, tuple[StoredTensor, torch.Tensor]] = {}
-        self._held: dict[int, tuple[sharding.Held, torch.Tensor]] = {}
+        self._shards: dict[int, tuple[sharding.LocalShard, torch.Tensor]] = {}
         self._spoken_for: set[int] = set()
         self._taken: dict[int, list[tuple[int, int]]] = {}
 
@@ -120,21 +120,21 @@ class Source:
 
     def overwrite(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         """Ask for a live tensor to be restored in place."""
-        held = self._held_of(tensor, name)
+        shard = self._shard_of(tensor, name)
         self._placed.setdefault((stored.key, self.saved_rank), tensor)
-        if held.shape != stored.shape:
-            self.findings.problems.append(f"{name} has shape {stored.shape} in the checkpoint and {held.shape} here.")
-        elif held.local.is_conj() or held.local.is_neg():
+        if shard.shape != stored.shape:
+            self.findings.problems.append(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.")
+        elif shard.local.is_conj() or shard.local.is_neg():
             self.findings.problems.append(f"{name} is a lazily conjugated view here. Call resolve_conj() on it.")
         elif self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
-            earlier, _ = self._filled.setdefault(identity(tensor, held), (stored, tensor))
+            earlier, _ = self._filled.setdefault(identity(tensor, shard), (stored, tensor))
             if earlier is stored:
                 self._take(tensor)
                 if _has_repeats(tensor):
                     whole = self.fill(stored, new_tensor(stored.shape, tensor.dtype, tensor.device))
                     self.findings.late_writes.append((name, lambda: _write_repeated(tensor, whole)))
                 else:
-                    self.findings.requests.append(Request(stored, held, live=True))
+                    self.findings.requests.append(Request(stored, shard, live=True))
             elif earlier.key != stored.key:
                 self._require_equal(name, earlier, stored, tensor)
         return tensor
@@ -187,7 +187,7 @@ class Source:
 
     def fill(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         """Ask for a tensor that nothing else can see yet to be filled."""
-        self.findings.requests.append(Request(stored, sharding.held_by_rank(tensor, stored.key), live=False))
+        self.findings.requests.append(Request(stored, sharding.local_shard(tensor, stored.key), live=False))
         return tensor
 
     def reserve(self, tensor: torch.Tensor) -> None:
@@ -195,14 +195,14 @@ class Source:
         with contextlib.suppress(UnsupportedStateError):  # reported if that module is restored
             self._take(tensor)
 
-    def _held_of(self, live: torch.Tensor, name: str) -> sharding.Held:
-        if id(live) not in self._held:
-            self._held[id(live)] = sharding.held_by_rank(live, name), live  # the reference keeps the id its own
-        return self._held[id(live)][0]
+    def _shard_of(self, live: torch.Tensor, name: str) -> sharding.LocalShard:
+        if id(live) not in self._shards:
+            self._shards[id(live)] = sharding.local_shard(live, name), live  # the reference keeps the id its own
+        return self._shards[id(live)][0]
 
     def _take(self, tensor: torch.Tensor) -> bool:
         """Note that a live tensor's memory is spoken for. False if some of it already was."""
-        local = self._held_of(tensor, "A live tensor").local
+        local = self._shard_of(tensor, "A live tensor").local
         if id(tensor) in self._spoken_for:
             return not local.numel()
         self._spoken_for.add(id(tensor))
@@ -231,7 +231,7 @@ class Source:
         copies = [self.fill(one, sharding.new_like(like, torch_dtype(one.dtype))) for one in (first, second)]
 
         def check() -> None:
-            if not same_bits(*(sharding.held_by_rank(one, name).local for one in copies)):
+            if not same_bits(*(sharding.local_shard(one, name).local for one in copies)):
                 raise StateMismatchError(
                     f"{name} and {first.key} are one tied tensor here, but differ in the checkpoint. Untie them."
                 )

@@ -15,8 +15,8 @@ from dist_ckpt.run.entry import Entry, is_deleted
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import with_entry
 from dist_ckpt.run.view import Which
+from dist_ckpt.sources.boxes import as_numbers, read_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.sources.slabs import as_numbers, read_slabs
 from dist_ckpt.sources.verify import Damage, verify
 from dist_ckpt.storage import Store
 
@@ -87,7 +87,7 @@ def _find_non_finite(checkpoint: Checkpoint, meter: Meter) -> list[NonFinite]:
     tensors = [tensor for tensor in checkpoint.all_tensors() if "float" in tensor.dtype or "complex" in tensor.dtype]
     found: dict[int, NonFinite] = {}
     with meter(f"Scanning step {checkpoint.summary.step}", sum(tensor.size for tensor in tensors)) as progress:
-        for index, tensor, data in read_slabs(checkpoint, tensors):
+        for index, tensor, data in read_boxes(checkpoint, tensors):
             numbers = as_numbers(data, tensor.dtype)
             bad = 0 if numbers is None else numbers.size - int(np.count_nonzero(np.isfinite(numbers)))
             if numbers is not None and bad:

@@ -18,9 +18,9 @@ from dist_ckpt.format.keys import GLOBAL_RNG, is_chosen, is_ranks_key, is_under,
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources import contents
+from dist_ckpt.sources.boxes import as_numbers, read_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
-from dist_ckpt.sources.slabs import as_numbers, read_slabs
 
 _LONGEST_TEXT = 60
 
@@ -147,9 +147,9 @@ def _text(leaf: StoredTensor | Tree) -> str:
 def _compare_elements(
     a: Checkpoint, b: Checkpoint, pairs: list[tuple[Change, StoredTensor, StoredTensor]], meter: Meter
 ) -> list[Change]:
-    slabs = zip(read_slabs(a, (pair[1] for pair in pairs)), read_slabs(b, (pair[2] for pair in pairs)), strict=True)
+    boxes = zip(read_boxes(a, (pair[1] for pair in pairs)), read_boxes(b, (pair[2] for pair in pairs)), strict=True)
     with meter("Comparing", sum(pair[1].size for pair in pairs)) as progress:
-        for (index, tensor, first), (_, _, second) in slabs:
+        for (index, tensor, first), (_, _, second) in boxes:
             progress(len(first))
             if np.array_equal(first, second):
                 continue

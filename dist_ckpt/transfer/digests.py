@@ -22,10 +22,10 @@ def digests_of(capture: Capture, assignment: Assignment, *, thorough: bool) -> b
     tensors = [tensor for key, tensor in capture.tensors.items() if key in assignment.compared_tensors]
     digests = [b"\0" * 8] * len(tensors)
     on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
-    for index, (role, dtype, (local, shape, parts)) in enumerate(tensors):
-        if role != Role.SHARED or (thorough and parts):
+    for index, (role, dtype, (local, shape, boxes)) in enumerate(tensors):
+        if role != Role.SHARED or (thorough and boxes):
             digests[index] = _whole(local, f"{dtype}{shape}")
-        elif parts:
+        elif boxes:
             count = min(local.numel(), _SAMPLE_ELEMENTS)
             first, width = (local.numel() - count) // 2, local.element_size()
             if local.is_cpu:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dist_ckpt.dcp.reader import Action, Read, read_tensors
+from dist_ckpt.dcp.reader import Action, ShardRead, read_tensors
 from dist_ckpt.errors import StorageError
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.sources.readable import Readable
@@ -25,25 +25,25 @@ class Intake:
     ) -> None:
         self._checkpoint, self._snapshot = checkpoint, snapshot
         self._new = [request for request in requests if not request.live]
-        self._live = [request for request in requests if request.live and request.held.local.numel()]
-        needed = sum(request.held.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live)
-        needed += sum(request.held.local.nbytes for request in self._new if request.held.local.is_cpu)
+        self._live = [request for request in requests if request.live and request.shard.local.numel()]
+        needed = sum(request.shard.local.numel() * ITEM_SIZES[request.stored.dtype] for request in self._live)
+        needed += sum(request.shard.local.nbytes for request in self._new if request.shard.local.is_cpu)
         self._two_passes = needed > spare_host_bytes() / 2 if two_passes is None else two_passes
         self._copies: list[torch.Tensor] = []
         self.bytes_read = 0
 
     def fetch(self, audited: Sequence[int]) -> None:
-        reads = [Read(request.stored, request.held) for request in self._new]
+        reads = [ShardRead(request.stored, request.shard) for request in self._new]
         if self._two_passes:
-            reads += [Read(request.stored, request.held, Action.VERIFY) for request in self._live]
+            reads += [ShardRead(request.stored, request.shard, Action.VERIFY) for request in self._live]
         else:
-            forms = [(torch_dtype(stored.dtype), held.local.shape) for stored, held, _ in self._live]
+            forms = [(torch_dtype(stored.dtype), shard.local.shape) for stored, shard, _ in self._live]
             self._copies = self._snapshot.tensors(forms)
             copied = zip(self._live, self._copies, strict=True)
-            reads += [Read(stored, held._replace(local=copy)) for (stored, held, _), copy in copied]
-        synchronize([request.held.local for request in self._new])
+            reads += [ShardRead(stored, shard._replace(local=copy)) for (stored, shard, _), copy in copied]
+        synchronize([request.shard.local for request in self._new])
         # The page cache pays off only if the bytes are read again: in a second pass, or by this host's other ranks.
-        on_host = ranks_on_this_host() * sum(read.held.local.nbytes for read in reads)
+        on_host = ranks_on_this_host() * sum(read.shard.local.nbytes for read in reads)
         once = not self._two_passes and on_host < 1.5 * self._checkpoint.summary.bytes
         try:
             self.bytes_read += read_tensors(self._checkpoint, reads, audited, once=once)
@@ -52,10 +52,10 @@ class Intake:
             raise
 
     def overwrite_live(self) -> None:
-        targets = [request.held.local for request in self._live]
+        targets = [request.shard.local for request in self._live]
         synchronize(targets)
         if self._two_passes:
-            self.bytes_read += read_tensors(self._checkpoint, [Read(one.stored, one.held) for one in self._live])
+            self.bytes_read += read_tensors(self._checkpoint, [ShardRead(one.stored, one.shard) for one in self._live])
         else:
             flat = []
             for target, copy in zip(targets, self._copies, strict=True):
@@ -69,4 +69,4 @@ class Intake:
             self._snapshot.rest()
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
         torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
-        synchronize([request.held.local for request in (*self._live, *self._new)])
+        synchronize([request.shard.local for request in (*self._live, *self._new)])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dist_ckpt.dcp.reader import Action, Read, read_tensors
+from dist_ckpt.dcp.reader import Action, ShardRead, read_tensors
 from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
 from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key, public_name
@@ -170,11 +170,11 @@ class LiveLoader(Loader):
         source = self._source
         asked = {request.stored.key: request.stored for request in source.findings.requests}
         reads = [
-            Read(asked[key], tensor.held, Action.COMPARE)
+            ShardRead(asked[key], tensor.shard, Action.COMPARE)
             for key, tensor in LiveState(self._state).capture().tensors.items()
             if key in asked and not is_chosen(key, source.findings.settled)
         ]
-        if wrong := [read.stored.key for read in reads if read.stored.shape != read.held.shape]:
+        if wrong := [read.stored.key for read in reads if read.stored.shape != read.shard.shape]:
             raise CheckpointError(f"{some(wrong)} does not have the stored shape after the restore.")
         read_tensors(source.checkpoint, reads)
 

@@ -19,7 +19,7 @@ from dist_ckpt.state.copying import bytes_of
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.encode import Encoder
 from dist_ckpt.state.rng import keep_global_rng
-from dist_ckpt.state.sharding import held_by_rank
+from dist_ckpt.state.sharding import local_shard
 from dist_ckpt.state.tensors import DTYPE_NAMES, tensor_over, torch_dtype
 
 Files = Mapping[str, "bytes | os.PathLike[str]"]
@@ -73,7 +73,7 @@ class UserWork(MilestoneWork):
 
 def _inline_tensor(tensor: torch.Tensor, key: str) -> Tree:
     """A milestone has no shard files, so its tensors stand in the tree."""
-    local, shape, _ = held_by_rank(tensor, key)
+    local, shape, _ = local_shard(tensor, key)
     if local.shape != shape:
         raise UsageError(f"{key} is a sharded tensor. Return its full_tensor() or to_local().")
     local = local.resolve_conj().resolve_neg()

@@ -29,7 +29,7 @@ _WRITERS_OF_SMALL = 8
 _Geometry = tuple[Shape, tuple[Box, ...]]
 
 
-class _Items(msgspec.Struct, array_like=True):
+class _Inventory(msgspec.Struct, array_like=True):
     objects: dict[str, ObjectEntry]
     tensors: list[tuple[str, int, str, int]]  # key, role, dtype, index of its geometry
     values: list[tuple[str, int]]
@@ -45,11 +45,11 @@ class Outline(NamedTuple):
     def of(capture: Capture) -> Outline:
         numbers: dict[object, int] = {}
         tensors = [
-            (key, int(role), dtype, numbers.setdefault((held.shape, held.parts), len(numbers)))
-            for key, (role, dtype, held) in capture.tensors.items()
+            (key, int(role), dtype, numbers.setdefault((shard.shape, shard.boxes), len(numbers)))
+            for key, (role, dtype, shard) in capture.tensors.items()
         ]
-        geometries = [(shape, [part.box for part in parts]) for shape, parts in numbers]  # type: ignore[misc,has-type]
-        items = _Items(capture.objects, tensors, [(key, int(value.role)) for key, value in capture.values.items()])
+        geometries = [(shape, [one.box for one in boxes]) for shape, boxes in numbers]  # type: ignore[misc,has-type]
+        items = _Inventory(capture.objects, tensors, [(key, int(value.role)) for key, value in capture.values.items()])
         return Outline(msgspec.msgpack.encode(items), msgspec.msgpack.encode(geometries))
 
 
@@ -65,7 +65,7 @@ class Assignment(NamedTuple):
 
 class _Cohort(NamedTuple):
     ranks: list[int]
-    items: _Items
+    items: _Inventory
 
 
 class _Spread(NamedTuple):
@@ -76,7 +76,7 @@ class _Spread(NamedTuple):
     leaders: np.ndarray  # for each rank, the lowest rank it must equal
 
 
-class _Item(NamedTuple):
+class _PlannedKey(NamedTuple):
     key: str
     is_tensor: bool
     role: Role
@@ -91,7 +91,9 @@ class WritePlan:
         ranks_of: dict[bytes, list[int]] = {}
         for rank, outline in enumerate(outlines):
             ranks_of.setdefault(outline.items, []).append(rank)
-        self._cohorts = [_Cohort(ranks, msgspec.msgpack.decode(data, type=_Items)) for data, ranks in ranks_of.items()]
+        self._cohorts = [
+            _Cohort(ranks, msgspec.msgpack.decode(data, type=_Inventory)) for data, ranks in ranks_of.items()
+        ]
         self._objects = self._merge_objects()
         self._spreads: dict[object, _Spread] = {}
         self._tilings: dict[int, tuple[Grid, list[Sequence[int]]]] = {}
@@ -124,7 +126,7 @@ class WritePlan:
         division, load = Division({}, {}, [], []), self._load.copy()
         numbers: dict[bytes, int] = {}
 
-        def store_per_rank(item: _Item, first_equal: np.ndarray) -> None:
+        def store_per_rank(item: _PlannedKey, first_equal: np.ndarray) -> None:
             holders = np.array(item.spread.holders)
             sources = np.full(self._world_size, -1)
             sources[holders] = holders[first_equal]
@@ -163,7 +165,7 @@ class WritePlan:
                     raise _not_alike(key, cohort.ranks[0], "is another kind of object")
         return objects
 
-    def _plan_tensors(self) -> list[_Item]:
+    def _plan_tensors(self) -> list[_PlannedKey]:
         held: dict[str, list[tuple[int, int, str, int]]] = {}
         for number, cohort in enumerate(self._cohorts):
             for key, role, dtype, geometry in cohort.items.tensors:
@@ -180,7 +182,7 @@ class WritePlan:
                 for number, _, own_dtype, geometry in entries:
                     for rank in self._cohorts[number].ranks:
                         sizes[rank] = math.prod(self._geometries[rank][geometry][0]) * ITEM_SIZES[own_dtype]
-            items.append(_Item(key, True, Role(role), spread, sizes))
+            items.append(_PlannedKey(key, True, Role(role), spread, sizes))
             sized.append((math.prod(next(iter(spread.groups))[0]) * ITEM_SIZES[dtype], key, dtype, spread))
         entries_by_key = {
             key: self._assign(key, dtype, size, spread)
@@ -189,7 +191,7 @@ class WritePlan:
         self._tensors.update((key, entries_by_key[key]) for key in held)
         return items
 
-    def _plan_values(self) -> list[_Item]:
+    def _plan_values(self) -> list[_PlannedKey]:
         held: dict[str, list[tuple[int, int]]] = {}
         for number, cohort in enumerate(self._cohorts):
             for key, role in cohort.items.values:
@@ -197,7 +199,9 @@ class WritePlan:
         items = []
         for key, entries in held.items():
             role = max(role for _, role in entries)
-            items.append(_Item(key, False, Role(role), self._spread(tuple((n, -1) for n, _ in entries), role), {}))
+            items.append(
+                _PlannedKey(key, False, Role(role), self._spread(tuple((n, -1) for n, _ in entries), role), {})
+            )
         return items
 
     def _spread(self, places: tuple[tuple[int, int], ...], role: int) -> _Spread:
@@ -240,7 +244,7 @@ class WritePlan:
         return TensorEntry(dtype, layout)
 
     @staticmethod
-    def _has_replicas(item: _Item) -> bool:
+    def _has_replicas(item: _PlannedKey) -> bool:
         if len(item.spread.groups) == len(item.spread.holders):
             return False
         is_partial = item.is_tensor and item.role == Role.SHARED

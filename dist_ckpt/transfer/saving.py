@@ -19,7 +19,7 @@ from dist_ckpt.run.commit import Attempt, ShardReport
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.live import LiveState
-from dist_ckpt.state.sharding import Part
+from dist_ckpt.state.sharding import ShardBox
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Store
 from dist_ckpt.transfer.digests import digests_of
@@ -27,7 +27,7 @@ from dist_ckpt.transfer.plan import Assignment, Outline, WritePlan
 from dist_ckpt.transfer.snapshot import Snapshot
 
 
-class _Owned(NamedTuple):
+class _OwnedChunks(NamedTuple):
     """The chunks that this rank writes. It holds no tensors, so it is reused from save to save."""
 
     per_rank: Collection[str]  # the tensors that differ between ranks
@@ -53,12 +53,12 @@ class LiveShard(Shard):
         self._assignment: Assignment
         self._outline: Outline | None = None
         self._checked: Outline | None = None  # the outline for which the replicas were compared whole
-        self._owned: _Owned | None = None
+        self._owned: _OwnedChunks | None = None
         self._taken: _Taken | None = None
 
     def capture(self) -> bytes | None:
         self._capture = capture = LiveState(self._state).capture()
-        synchronize([tensor.held.local for tensor in capture.tensors.values()])
+        synchronize([tensor.shard.local for tensor in capture.tensors.values()])
         self._outline = Outline.of(capture)
         return digests_of(capture, self._assignment, thorough=False) if self._outline == self._checked else None
 
@@ -85,7 +85,7 @@ class LiveShard(Shard):
         if self._owned is None or self._owned[:2] != (per_rank, own):
             self._owned = self._find_chunks(capture, per_rank, own)
         chunks, boxes = self._owned.chunks, self._owned.boxes
-        tensors = [part_of(capture.tensors[one.key].held.local, box) for one, box in zip(chunks, boxes, strict=True)]
+        tensors = [part_of(capture.tensors[one.key].shard.local, box) for one, box in zip(chunks, boxes, strict=True)]
         own_values, shared_values = {}, {}
         for key, value in capture.values.items():
             if key not in division.per_rank_values:
@@ -93,7 +93,7 @@ class LiveShard(Shard):
                     shared_values[key] = value.tree
             elif division.sources[division.per_rank_values[key]][rank] == rank:
                 own_values[key] = value.tree
-        own_tensors = {key: (capture.tensors[key].dtype, capture.tensors[key].held.shape) for key in sorted(own)}
+        own_tensors = {key: (capture.tensors[key].dtype, capture.tensors[key].shard.shape) for key in sorted(own)}
         tensors = self._snapshot.copy(tensors) if copy else tensors
         self._taken = _Taken(chunks, tensors, own_tensors, own_values, shared_values)
 
@@ -112,25 +112,25 @@ class LiveShard(Shard):
         self._capture, self._taken = Capture(), None
         self._snapshot.release()
 
-    def _find_chunks(self, capture: Capture, per_rank: Collection[str], own: Collection[str]) -> _Owned:
-        assignment, owned = self._assignment, _Owned(per_rank, own, [], [])
+    def _find_chunks(self, capture: Capture, per_rank: Collection[str], own: Collection[str]) -> _OwnedChunks:
+        assignment, owned = self._assignment, _OwnedChunks(per_rank, own, [], [])
 
         @functools.cache
         def grid_of(layout: int) -> tuple[Grid, list[int]]:
             return assignment.layouts[layout].grid(), assignment.layouts[layout].owner_list()
 
         @functools.cache
-        def mine(layout: int, parts: tuple[Part, ...]) -> list[tuple[int, Box, Box]]:
+        def mine(layout: int, boxes: tuple[ShardBox, ...]) -> list[tuple[int, Box, Box]]:
             grid, owners = grid_of(layout)
-            held = ((number, part) for part in parts for number in grid.chunks_in(part.box))
+            held = ((number, part) for part in boxes for number in grid.chunks_in(part.box))
             return [(n, grid.box(n), part.locate(grid.box(n))) for n, part in held if owners[n] == self._rank]
 
-        for key, (_, dtype, held) in capture.tensors.items():
+        for key, (_, dtype, shard) in capture.tensors.items():
             if key not in per_rank:
-                found = mine(assignment.tensors[key].layout, held.parts)
+                found = mine(assignment.tensors[key].layout, shard.boxes)
             else:
-                found = [(0, *part) for part in held.parts] if key in own else []
+                found = [(0, *part) for part in shard.boxes] if key in own else []
             for number, box, local in found:
-                owned.chunks.append(Chunk(key, number, dtype, held.shape, box))
+                owned.chunks.append(Chunk(key, number, dtype, shard.shape, box))
                 owned.boxes.append(local)
         return owned

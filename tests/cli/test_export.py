@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from dist_ckpt.sources import slabs
+from dist_ckpt.sources import boxes
 from tests.state.jobs import mlp, save
 from tests.state.layouts import Job, Net
 from tests.support.commands import dist_ckpt
@@ -56,7 +56,7 @@ def test_shards_and_an_index_from_tensors_cut_both_ways(run, tmp_path, monkeypat
         return whole(job.net.state_dict())
 
     expected, out = run_ranks(4, write)[0], tmp_path / "out"
-    monkeypatch.setattr(slabs, "SLAB_BYTES", 48)
+    monkeypatch.setattr(boxes, "MAX_BOX_BYTES", 48)
     export(run, out, "--max-shard-size", "1kB")
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 3

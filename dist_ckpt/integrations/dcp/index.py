@@ -21,7 +21,7 @@ _MODEL_NAMES = ("model", "module", "state_dict")
 Path = tuple[str | int, ...]
 
 
-class Place(msgspec.Struct, array_like=True):
+class ItemPlace(msgspec.Struct, array_like=True):
     """Where one of DCP's items is stored."""
 
     path: Path | None  # in the saved state dict, if the planner flattened it
@@ -35,7 +35,7 @@ class Index:
     def __init__(self, paths: Mapping[str, Path | None], tensors: Collection[str]) -> None:
         self.keys: dict[str, str] = {}  # what each item's own tensors are stored under
         self._paths, self._tensors = paths, tensors
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, ItemPlace] = {}
         self._objects: dict[str, ObjectEntry] = {}
         self._values: dict[str, Any] = {}  # nested dicts whose leaves are DCP's names
         top: dict[Any, Any] = {}
@@ -89,7 +89,7 @@ class Index:
                 self._add_items(child, join_key(key, str(part)), value_key, (*steps, part))
             return
         self.keys[node], path = key, self._paths[node]
-        self._places[node] = Place(path, key, None) if node in self._tensors else Place(path, value_key, steps)
+        self._places[node] = ItemPlace(path, key, None) if node in self._tensors else ItemPlace(path, value_key, steps)
 
 
 def _insert(node: Any, path: Path, name: str) -> None:

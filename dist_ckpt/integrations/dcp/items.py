@@ -10,7 +10,7 @@ import msgspec
 from dist_ckpt.format.keys import DCP_INDEX
 from dist_ckpt.format.names import MANIFEST
 from dist_ckpt.format.tree import TAG, Tree, tag_of
-from dist_ckpt.integrations.dcp.index import Path, Place
+from dist_ckpt.integrations.dcp.index import ItemPlace, Path
 from dist_ckpt.sources import contents
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.state_dict import StateDict
@@ -28,16 +28,17 @@ def items_of(checkpoint: Checkpoint, rank: int | None) -> dict[str, Item]:
     """A `StorageWriter` recorded DCP's names. A `Checkpointer`'s are those that `get_state_dict` gives."""
     if DCP_INDEX not in checkpoint.contents.values:
         return {
-            ".".join(map(str, path)): item for path, item in _flatten(_Items(checkpoint, rank, by_name=True).build())
+            ".".join(map(str, path)): item
+            for path, item in _flatten(_UnreadStateDict(checkpoint, rank, by_name=True).build())
         }
     try:
-        places = msgspec.convert(checkpoint.value(DCP_INDEX), list[tuple[str, Place]])
+        places = msgspec.convert(checkpoint.value(DCP_INDEX), list[tuple[str, ItemPlace]])
     except msgspec.ValidationError as error:
         raise checkpoint.damaged(MANIFEST, f"has a malformed list of DCP's names: {error}") from None
     return {name: _item_at(checkpoint, place) for name, place in places}
 
 
-def _item_at(checkpoint: Checkpoint, place: Place) -> Item:
+def _item_at(checkpoint: Checkpoint, place: ItemPlace) -> Item:
     if place.steps is None:
         return Item(place.path, place.key, True)
     tree = checkpoint.value(place.key)
@@ -57,7 +58,7 @@ class _Leaf(NamedTuple):
         return repr(self.tree)
 
 
-class _Items(StateDict):
+class _UnreadStateDict(StateDict):
     """Opens only the containers that DCP looks into, and reads no tensor."""
 
     def _decode(self, key: str, tree: Tree, objects: dict[str, Any] | None = None) -> Any:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dist_ckpt.dcp.calls import finished
-from dist_ckpt.dcp.reader import Action, Read, chunk_metadata, read_tensors
+from dist_ckpt.dcp.reader import Action, ShardRead, chunk_metadata, read_tensors
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int, some
 from dist_ckpt.events import log
 from dist_ckpt.format.dtypes import ITEM_SIZES
@@ -33,7 +33,7 @@ from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Places, Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
-from dist_ckpt.state.sharding import Held, Part
+from dist_ckpt.state.sharding import LocalShard, ShardBox
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
 from dist_ckpt.storage import Location
@@ -213,9 +213,11 @@ class _Load:
             stored, corner = self._stored(item), item.storage_index.offset or (0,) * len(item.lengths)
             box = Box(tuple(a + b for a, b in zip(corner, item.storage_offsets, strict=True)), tuple(item.lengths))
             copy = new_tensor(box.sizes, torch_dtype(stored.dtype), device)
-            reads[item] = Read(stored, Held(copy, stored.shape, (Part(box, Box.whole(box.sizes)),)), action)
+            reads[item] = ShardRead(
+                stored, LocalShard(copy, stored.shape, (ShardBox(box, Box.whole(box.sizes)),)), action
+            )
         read_tensors(self.checkpoint, list(reads.values()))
-        return {item: read.held.local for item, read in reads.items()}
+        return {item: read.shard.local for item, read in reads.items()}
 
     def _read_values(self, items: Sequence[ReadItem]) -> dict[ReadItem, Any]:
         """The planner takes pickles, so it gets ones made here from the decoded values."""
@@ -225,7 +227,7 @@ class _Load:
             name = item.storage_index.fqn
             pending[item] = source.subtree(name, self._items[name].tree)
         if requests := source.findings.requests:
-            read_tensors(self.checkpoint, [Read(request.stored, request.held) for request in requests])
+            read_tensors(self.checkpoint, [ShardRead(request.stored, request.shard) for request in requests])
         for build in source.findings.after_read:
             build()
         return {item: _pack(found.value) for item, found in pending.items()}

@@ -17,7 +17,7 @@ from dist_ckpt.integrations.dcp.index import Index, Path
 from dist_ckpt.state.tensors import DTYPE_NAMES
 
 
-class Extra(NamedTuple):
+class RankValues(NamedTuple):
     """What a rank learns only when the planner hands its non-tensors over."""
 
     trees: dict[str, Tree]  # by DCP's name
@@ -54,7 +54,7 @@ class Tiling:
         numbers = grid.chunks_in(box_of(item.tensor_data))
         return [Chunk(key, number, self._tensors[key].dtype, grid.shape, grid.box(number)) for number in numbers]
 
-    def contents(self, extras: Sequence[Extra]) -> Contents:
+    def contents(self, extras: Sequence[RankValues]) -> Contents:
         for rank, extra in enumerate(extras):
             for key, (dtype, shape) in extra.tensors.items():
                 grid = Grid.covering(shape, [])

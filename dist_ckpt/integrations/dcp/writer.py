@@ -23,7 +23,7 @@ from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import tensor_nodes
 from dist_ckpt.integrations.dcp.coordinators import put_back, take_coordinator
 from dist_ckpt.integrations.dcp.location import Address
-from dist_ckpt.integrations.dcp.tiling import Extra, Tiling
+from dist_ckpt.integrations.dcp.tiling import RankValues, Tiling
 from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.group import by_rank, require_same
 from dist_ckpt.protocol.settings import Settings
@@ -31,7 +31,7 @@ from dist_ckpt.run.commit import Attempt
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
-from dist_ckpt.state.sharding import held_by_rank
+from dist_ckpt.state.sharding import local_shard
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Location
 
@@ -147,12 +147,12 @@ class StorageWriter(dcp.StorageWriter):
                 local, box = _checked(data, item), box_of(item.tensor_data)
                 parts += [(chunk, part_of(local, chunk.box.within(box))) for chunk in chunks]
         inner = _inner_chunks(values)
-        shapes = {key: (tensor.dtype, tensor.held.shape) for key, tensor in values.tensors.items()}
+        shapes = {key: (tensor.dtype, tensor.shard.shape) for key, tensor in values.tensors.items()}
         chunks, tensors = [chunk for chunk, _ in parts + inner], [tensor for _, tensor in parts + inner]
         synchronize(tensors)
         folder = self._address.open().child(told.attempt.id.folder)
         report = ShardWriter().write(folder, told.attempt.receipt(told.rank), chunks, tensors)
-        extra = Extra(trees, shapes, sum(chunk.size for chunk, _ in inner))
+        extra = RankValues(trees, shapes, sum(chunk.size for chunk, _ in inner))
         return finished([WriteResult(MetadataIndex(DCP_INDEX), report.data_bytes, (report, extra))])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
@@ -178,7 +178,7 @@ def _unpack(data: Any, name: str) -> Any:
 
 def _checked(data: Any, item: WriteItem) -> torch.Tensor:
     assert item.tensor_data is not None
-    local = held_by_rank(data, item.index.fqn).local
+    local = local_shard(data, item.index.fqn).local
     planned = item.tensor_data.properties.dtype, box_of(item.tensor_data)
     if local.dtype != planned[0] or (tuple(local.shape) != planned[1].sizes and (local.numel() or planned[1].elements)):
         raise StateMismatchError(
@@ -197,7 +197,7 @@ def _inner_chunks(values: Capture) -> list[tuple[Chunk, torch.Tensor]]:
                     f"{node['key']} is a DTensor where DCP would keep only one rank's shard. Put it in a dict or list."
                 )
     return [
-        (Chunk(key, 0, dtype, held.shape, Box.whole(held.shape)), held.local)
-        for key, (_, dtype, held) in values.tensors.items()
-        if held.local.numel()
+        (Chunk(key, 0, dtype, shard.shape, Box.whole(shard.shape)), shard.local)
+        for key, (_, dtype, shard) in values.tensors.items()
+        if shard.local.numel()
     ]

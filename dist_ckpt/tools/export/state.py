@@ -9,8 +9,8 @@ import torch
 from dist_ckpt.events import Meter
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.sources import contents
+from dist_ckpt.sources.boxes import read_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
-from dist_ckpt.sources.slabs import read_slabs
 from dist_ckpt.sources.state_dict import StateDict
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.tensors import CPU, memory_of, new_tensor, torch_dtype
@@ -36,7 +36,7 @@ class PlainState(StateDict):
         tensors = [new_tensor(one.shape, torch_dtype(dtype), CPU) for one, dtype in zip(stored, dtypes, strict=True)]
         unfilled = [memory_of(tensor) for tensor in tensors]
         with meter("Reading", sum(one.size for one in stored)) as progress:
-            for index, one, data in read_slabs(checkpoint, stored):
+            for index, one, data in read_boxes(checkpoint, stored):
                 part = data.data if dtypes[index] == one.dtype else cast_bytes(data, one, dtypes[index])
                 copy_bytes(unfilled[index][: len(part)], part)
                 unfilled[index] = unfilled[index][len(part) :]

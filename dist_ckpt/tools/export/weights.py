@@ -1,4 +1,4 @@
-"""A model's weights as Hugging Face safetensors, streamed a slab at a time. Only a cast needs torch."""
+"""A model's weights as Hugging Face safetensors, streamed a box at a time. Only a cast needs torch."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from dist_ckpt.format.keys import owner_of, path_of
 from dist_ckpt.format.shards import safetensors_header
 from dist_ckpt.format.tree import tag_of
 from dist_ckpt.sources import contents
+from dist_ckpt.sources.boxes import read_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
-from dist_ckpt.sources.slabs import read_slabs
 from dist_ckpt.tools.export.destination import Destination
 from dist_ckpt.tools.export.options import Exported, ExportOptions
 
@@ -138,7 +138,7 @@ def _write(
     entries = ((one.name, _HEADER_NAMES[one.dtype], one.stored.shape, one.size) for one in weights)
     with open(path, "wb") as file:
         file.write(safetensors_header(entries, metadata))
-        for index, stored, data in read_slabs(checkpoint, (weight.stored for weight in weights)):
+        for index, stored, data in read_boxes(checkpoint, (weight.stored for weight in weights)):
             if stored.dtype == weights[index].dtype:
                 file.write(data.data)
             else:

@@ -1,4 +1,4 @@
-"""Whole tensors from their chunks, verified, a bounded slab at a time and without torch."""
+"""Whole tensors from their chunks, verified, a bounded box at a time and without torch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from dist_ckpt.format.layout import Box, boxes_of_range
 from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
 from dist_ckpt.storage.buffers import MIB
 
-SLAB_BYTES = 16 * MIB
-_BATCH_BYTES = 32 * MIB  # slabs are fetched together, so that small tensors share requests
+MAX_BOX_BYTES = 16 * MIB
+_BATCH_BYTES = 32 * MIB  # boxes are fetched together, so that small tensors share requests
 
 _NUMPY_TYPES = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
 _NUMPY_TYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -27,20 +27,20 @@ _FLOAT8 = {
 }
 
 
-class Slab(NamedTuple):
+class BoxBytes(NamedTuple):
     index: int  # type: ignore[assignment]  # of the tensor, among those asked for
     tensor: StoredTensor
     data: np.ndarray  # the tensor's next row-major bytes
 
 
-def read_slabs(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterator[Slab]:
+def read_boxes(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterator[BoxBytes]:
     """The tensors' bytes in order. Where they are cut depends on shape and dtype alone, never on the layout."""
-    batch: list[tuple[Slab, Box]] = []
+    batch: list[tuple[BoxBytes, Box]] = []
     size = 0
     for index, tensor in enumerate(tensors):
         for box in _boxes(tensor):
             data = np.empty(box.elements * ITEM_SIZES[tensor.dtype], np.uint8)
-            batch.append((Slab(index, tensor, data), box))
+            batch.append((BoxBytes(index, tensor, data), box))
             size += len(data)
             if size >= _BATCH_BYTES:
                 yield from _fill(checkpoint, batch)
@@ -50,21 +50,21 @@ def read_slabs(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterato
 
 def _boxes(tensor: StoredTensor) -> Iterator[Box]:
     total, row = math.prod(tensor.shape), math.prod(tensor.shape[1:])
-    step = SLAB_BYTES // ITEM_SIZES[tensor.dtype]
+    step = MAX_BOX_BYTES // ITEM_SIZES[tensor.dtype]
     if 0 < row < step:
         step -= step % row
     for start in range(0, total, step):
         yield from boxes_of_range(tensor.shape, start, min(total, start + step))
 
 
-def _fill(checkpoint: Readable, batch: list[tuple[Slab, Box]]) -> list[Slab]:
-    chunks = [(slab, box, chunk) for slab, box in batch for chunk in slab.tensor.grid.chunks_in(box)]
+def _fill(checkpoint: Readable, batch: list[tuple[BoxBytes, Box]]) -> list[BoxBytes]:
+    chunks = [(one, box, chunk) for one, box in batch for chunk in one.tensor.grid.chunks_in(box)]
     wanted, scattered = [], []
     for (_, tensor, data), box, chunk in chunks:
         whole, width = tensor.grid.box(chunk), ITEM_SIZES[tensor.dtype]
         common = box.overlap(whole)
         assert common is not None
-        # A slab is one run of the tensor's elements, so its part of a chunk is one run of the chunk's.
+        # Each box is one run of the tensor's elements, so its part of a chunk is one run of the chunk's.
         first, last = common.within(box).flat_range(box.sizes)
         sink = data[first * width : last * width]
         if last - first != common.elements:
@@ -75,7 +75,7 @@ def _fill(checkpoint: Readable, batch: list[tuple[Slab, Box]]) -> list[Slab]:
     checkpoint.read(wanted)
     for target, source in scattered:
         target[...] = source.view(target.dtype).reshape(target.shape)
-    return [slab for slab, _ in batch]
+    return [one for one, _ in batch]
 
 
 def as_numbers(data: np.ndarray, dtype: str) -> np.ndarray | None:
