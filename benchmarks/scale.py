@@ -10,7 +10,7 @@ import time
 import torch
 
 from dist_ckpt import Checkpointer
-from dist_ckpt.dcp.reader import ReadPlanner, ShardRead
+from dist_ckpt.dcp.reader import ReadPlanner
 from dist_ckpt.events import Reporter
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.manifest import ObjectEntry
@@ -22,6 +22,7 @@ from dist_ckpt.run.retention import Keep
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.state.capture import Capture, LiveTensor, Role
 from dist_ckpt.state.sharding import LocalShard, ShardBox
+from dist_ckpt.state.source import ShardRead
 from dist_ckpt.storage import open_store
 from dist_ckpt.transfer.plan import Outline, WritePlan
 

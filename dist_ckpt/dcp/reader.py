@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -21,22 +20,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
+from dist_ckpt.sources.readable import ChunkRead, Readable
 from dist_ckpt.state.copying import boxes_in
-from dist_ckpt.state.sharding import LocalShard, ShardBox
+from dist_ckpt.state.sharding import ShardBox
+from dist_ckpt.state.source import Action, ShardRead
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
-
-
-class Action(enum.Enum):
-    LOAD = enum.auto()
-    VERIFY = enum.auto()  # check the stored bytes, and leave the tensor alone
-    COMPARE = enum.auto()  # check that the tensor holds them
-
-
-class ShardRead(NamedTuple):
-    stored: StoredTensor
-    shard: LocalShard
-    action: Action = Action.LOAD
 
 
 def read_tensors(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -13,17 +13,18 @@ from dist_ckpt.format.keys import child_key, item_key
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import MAX_VALUE_DEPTH
 from dist_ckpt.state.capture import Capture
-from dist_ckpt.state.source import Pending, Source
-
-Apply = Callable[[], None]
+from dist_ckpt.state.source import Planned, Source, built
 
 
 class Adapter(ABC):
+    """Serves one save or one restore. A restore calls `plan`, `build` and `apply`, each for all objects in turn."""
+
     kind: ClassVar[str]
     order: ClassVar[int]  # modules go first, since other objects refer to their tensors
 
     def __init__(self, key: str, obj: Any) -> None:
         self.key, self.obj = key, obj
+        self._planned: Planned = {}
 
     def entry(self) -> ObjectEntry:
         return ObjectEntry(self.kind)
@@ -36,16 +37,27 @@ class Adapter(ABC):
     def capture(self, out: Capture) -> None: ...
 
     @abstractmethod
-    def prepare(self, source: Source) -> Apply:
-        """Check the checkpoint against the object and ask for data. Only the returned function may change it."""
+    def plan(self, source: Source) -> None:
+        """Check the checkpoint against the object, and ask for data. Changes nothing."""
 
-    def read_plain(self, source: Source) -> Pending:
+    def build(self, source: Source) -> None:
+        """Make and check the Python values, now that the tensors have been read. Changes nothing."""
+        self._value = built(self._planned)
+        self.check(self._value)
+
+    def apply(self) -> None:
+        self.load(self._value)
+
+    def plan_for_rule(self, source: Source) -> Planned:
         """The saved state as a user's resize rule sees it."""
         return source.value(self.key)
 
-    def load_plain(self, value: Any) -> None:
-        """Take what a resize rule returned."""
-        raise NotImplementedError
+    def check(self, state: Any) -> None:  # noqa: B027
+        """Refuse a state that the object would choke on or ignore."""
+
+    def load(self, value: Any) -> None:
+        """Take the saved state, or what a resize rule returned."""
+        self.obj.load_state_dict(value)
 
 
 def children(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,8 @@
-"""The user's whole state: finds each object's adapter, and captures or checks them together."""
+"""The user's whole state: finds each object's adapter, and captures or restores them together."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,22 +18,30 @@ from dist_ckpt.format.keys import (
     owner_of,
     split_key,
 )
-from dist_ckpt.sources.readable import Readable
-from dist_ckpt.state import registry, rng
-from dist_ckpt.state.adapter import Adapter, Apply, children, is_stateful, leaves
+from dist_ckpt.state import registry, rng, stateful
+from dist_ckpt.state.adapter import Adapter, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
 from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
 from dist_ckpt.state.plain import FolderAdapter, PlainAdapter, content_of, is_plain
-from dist_ckpt.state.source import Source
-from dist_ckpt.state.stateful import (
-    DataAdapter,
-    DataPosition,
-    SchedulerAdapter,
-    StatefulAdapter,
-    TorchdataLoaderAdapter,
-)
+from dist_ckpt.state.source import Source, write_expanded
+
+
+def _is_a(*types: type) -> Callable[[Any], bool]:
+    return lambda obj: isinstance(obj, types)
+
+
+# The first row that matches wins. Anything else must be a container.
+_ADAPTERS: list[tuple[Callable[[Any], bool], Callable[[str, Any], Adapter]]] = [
+    (_is_a(torch.nn.Module), ModuleAdapter),
+    (_is_a(torch.optim.Optimizer), OptimizerAdapter),
+    (_is_a(torch.optim.lr_scheduler.LRScheduler), stateful.SchedulerAdapter),
+    (_is_a(stateful.DataPosition), stateful.DataAdapter),
+    (_is_a(*rng.GENERATOR_TYPES), lambda key, obj: rng.StreamAdapter(key, rng.stream_of(obj))),
+    (stateful.is_torchdata_loader, lambda key, obj: PerRankAdapter(stateful.TorchdataLoaderAdapter(key, obj), None)),
+    (is_stateful, stateful.StatefulAdapter),
+]
 
 
 class LiveState:
@@ -65,15 +73,15 @@ class LiveState:
 
     def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:
         """How this rank's random streams look now, and which data it shares with other ranks."""
-        places = [one.obj._data_parallel_place() for one in self.adapters if isinstance(one.obj, DataPosition)]
+        places = [one.obj._data_parallel_place() for one in self.adapters if isinstance(one.obj, stateful.DataPosition)]
         data = next((rank for rank, size in places if size < world_size), None)
         streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.RandomStream)}
         return {key: (rng.token_of(stream), data) for key, stream in {**streams, **rng.global_streams()}.items()}
 
-    def prepare(self, source: Source, only: Collection[str] | None, with_rng: bool) -> list[tuple[str, Apply]]:
-        """Check every chosen object. Returns what changes them, in order: the global RNG comes last."""
-        saved_objects, findings = source.checkpoint.contents.objects, source.findings
-        steps = []
+    def plan(self, source: Source, only: Collection[str] | None, with_rng: bool) -> None:
+        """Check every chosen object, and ask for its data."""
+        self._chosen: list[Adapter] = []
+        self._global_streams: list[Adapter] = []
         self._name_parameters()
         for adapter in self.adapters:
             if isinstance(_inner(adapter), ModuleAdapter):
@@ -82,28 +90,42 @@ class LiveState:
         for adapter in self.adapters:
             if not is_chosen(adapter.key, only):
                 continue
-            saved, live = saved_objects.get(adapter.key), adapter.entry()
+            saved, live = source.checkpoint.contents.objects.get(adapter.key), adapter.entry()
             if saved is None:
                 if not isinstance(_inner(adapter), FolderAdapter):
-                    findings.missing.append(adapter.key)
+                    source.report.note_missing(adapter.key)
                 continue
-            findings.used.add(adapter.key)
+            source.used.add(adapter.key)
             if (saved.kind, saved.type) != (live.kind, live.type):
-                findings.settled.add(adapter.key)
-                findings.problems.append(
+                source.settled.add(adapter.key)
+                source.report.refuse(
                     f"{adapter.key} is {saved.type or saved.kind} in the checkpoint and {live.type or live.kind} "
                     "here. Build it as it was, or leave it out with only=."
                 )
                 continue
             if saved.private and not live.private:
                 adapter = PerRankAdapter(adapter, None)
-            steps.append((adapter.key, adapter.prepare(source)))
+            adapter.plan(source)
+            self._chosen.append(adapter)
         if with_rng:
             stored = [key for key in source.checkpoint.value_keys() if is_under(key, GLOBAL_RNG)]
-            for key, stream in rng.global_streams(wake_accelerator=len(stored) > 3).items():
-                if key in stored:
-                    steps.append((key, rng.StreamAdapter(key, stream).prepare(source)))
-        return [*findings.late_writes, *steps]
+            streams = rng.global_streams(wake_accelerator=len(stored) > 3)
+            self._global_streams = [rng.StreamAdapter(key, one) for key, one in streams.items() if key in stored]
+            for adapter in self._global_streams:
+                adapter.plan(source)
+
+    def build(self, source: Source) -> None:
+        for adapter in (*self._chosen, *self._global_streams):
+            adapter.build(source)
+
+    def apply(self, source: Source) -> None:
+        with rng.keep_global_rng():
+            for key, live, whole in source.expanded:
+                _load(key, write_expanded, live, whole)
+            for adapter in self._chosen:
+                _load(adapter.key, adapter.apply)
+        for adapter in self._global_streams:  # last, since loading an object may draw from them
+            _load(adapter.key, adapter.apply)
 
     def _name_parameters(self) -> None:
         names: dict[int, ParameterName] = {}
@@ -116,28 +138,22 @@ class LiveState:
                 adapter.known_parameters = names
 
 
-def apply_all(steps: list[tuple[str, Apply]]) -> None:
-    def run(chosen: Iterator[tuple[str, Apply]]) -> None:
-        for key, apply in chosen:
-            try:
-                apply()
-            except Exception as error:
-                raise PartialRestoreError(f"Loading the state of {key} raised {error!r}.") from error
-
-    with rng.keep_global_rng():
-        run(step for step in steps if not is_under(step[0], GLOBAL_RNG))
-    run(step for step in steps if is_under(step[0], GLOBAL_RNG))
+def _load(key: str, action: Callable[..., None], *arguments: object) -> None:
+    try:
+        action(*arguments)
+    except Exception as error:
+        raise PartialRestoreError(f"Loading the state of {key} raised {error!r}.") from error
 
 
-def unused_names(checkpoint: Readable, source: Source, only: Collection[str] | None) -> set[str]:
+def unused_names(source: Source, only: Collection[str] | None) -> set[str]:
     """What the checkpoint has and this rank has no place for. Another rank may."""
-    objects, findings = checkpoint.contents.objects, source.findings
-    unused = {key for key in objects if is_chosen(key, only) and key not in findings.used}
+    checkpoint, objects = source.checkpoint, source.checkpoint.contents.objects
+    unused = {key for key in objects if is_chosen(key, only) and key not in source.used}
     for key in (*checkpoint.value_keys(), *checkpoint.tensor_keys()):
-        if key in findings.used or is_ranks_key(key):
+        if key in source.used or is_ranks_key(key):
             continue
         owner = owner_of(split_key(key)[0], objects)
-        if owner not in objects or not is_chosen(owner, only) or owner in findings.settled:
+        if owner not in objects or not is_chosen(owner, only) or owner in source.settled:
             continue
         is_entry = objects[owner].kind == "module" and split_key(key)[0] == owner
         if is_entry or (objects[owner].kind == "optimizer" and source.has_value(key)):
@@ -159,22 +175,10 @@ def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
     if isinstance(obj, PerRank):
         for adapter in _adapters(key, obj.obj):
             yield PerRankAdapter(_inner(adapter), obj.on_resize)
-    elif isinstance(obj, torch.nn.Module):
-        yield ModuleAdapter(key, obj)
-    elif isinstance(obj, torch.optim.Optimizer):
-        yield OptimizerAdapter(key, obj)
-        for name, hidden in hidden_optimizers(obj):
+    elif make := next((make for matches, make in _ADAPTERS if matches(obj)), None):
+        yield make(key, obj)
+        for name, hidden in hidden_optimizers(obj) if make is OptimizerAdapter else ():
             yield from _adapters(inner_optimizer_key(key, name), hidden)
-    elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
-        yield SchedulerAdapter(key, obj)
-    elif isinstance(obj, DataPosition):
-        yield DataAdapter(key, obj)
-    elif isinstance(obj, rng.GENERATOR_TYPES):
-        yield rng.StreamAdapter(key, rng.stream_of(obj))
-    elif any(cls.__name__ == "StatefulDataLoader" for cls in type(obj).__mro__):
-        yield PerRankAdapter(TorchdataLoaderAdapter(key, obj), None)
-    elif is_stateful(obj):
-        yield StatefulAdapter(key, obj)
     else:
         yield from _container_adapters(key, obj)
 

@@ -14,9 +14,9 @@ from torch import nn
 from dist_ckpt.errors import UnsupportedStateError
 from dist_ckpt.format.keys import join_key
 from dist_ckpt.format.tree import tag_of
-from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role, tensor_node
-from dist_ckpt.state.source import Pending, Source
+from dist_ckpt.state.source import Planned, Source, built
 from dist_ckpt.state.tensors import is_dense, is_lazy, torch_dtype
 
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, activation checkpointing
@@ -31,6 +31,7 @@ class ModuleAdapter(Adapter):
     def __init__(self, key: str, obj: nn.Module) -> None:
         super().__init__(key, obj)
         self._children: dict[int, dict[str, nn.Module]] = {}
+        self._replaced: dict[str, Planned] = {}  # the entries that are not restored in place
 
     @functools.cached_property
     def _state(self) -> dict[str, Any]:
@@ -63,56 +64,39 @@ class ModuleAdapter(Adapter):
             if first != key:
                 out.add_tree(key, tensor_node(first, value))
 
-    def prepare(self, source: Source) -> Apply:
-        replaced: dict[str, Pending] = {}
+    def plan(self, source: Source) -> None:
         for name, live in self._state.items():
             key = self._keys[name]
             stored_key = key if source.has_tensor(key) else None
             if source.has_value(key):
                 tree = source.tree(key)
                 if not (is_dense(live) and tag_of(tree) == "tensor"):
-                    replaced[name] = self._read_other(source, name, tree)
+                    self._replaced[name] = self._plan_other(source, name, tree)
                     continue
                 stored_key = stored_key or tree["key"]  # it has both if it was tied on some pipeline stages only
             if stored_key is None:
-                source.findings.missing.append(key)
+                source.report.note_missing(key)
                 continue
             stored = source.stored(stored_key)
             if is_dense(live) and not self._takes_any_shape(name, live, stored.shape):
                 source.overwrite(key, stored, live)
             elif is_lazy(live):
                 source.may_cast(key, torch_dtype(stored.dtype), live.dtype)
-                replaced[name] = Pending(source.new({}, stored))
+                self._replaced[name] = source.new({}, stored)
             elif is_dense(live) or name.endswith("_extra_state"):
-                replaced[name] = Pending(source.new({}, stored, live if is_dense(live) else None))
+                self._replaced[name] = source.new({}, stored, live if is_dense(live) else None)
             else:
-                source.findings.problems.append(f"{key} is a dense tensor in the checkpoint but not here.")
-        return lambda: self._load({name: pending.value for name, pending in replaced.items()})
+                source.report.refuse(f"{key} is a dense tensor in the checkpoint but not here.")
 
-    def read_plain(self, source: Source) -> Pending:
-        parts = {
-            name: source.value(key) if source.has_value(key) else Pending(source.new({}, source.stored(key)))
-            for name, key in self._keys.items()
-            if source.has_value(key) or source.has_tensor(key)
-        }
-        whole = Pending({})
-        source.findings.after_read.append(lambda: whole.value.update({n: part.value for n, part in parts.items()}))
-        return whole
+    def build(self, source: Source) -> None:
+        self._value = {}
+        for name, key in self._keys.items():
+            source.check_ties([key])
+            if name in self._replaced:
+                self._value[name] = built(self._replaced[name])
 
-    def load_plain(self, value: Any) -> None:
-        self.obj.load_state_dict(value)
-
-    def _read_other(self, source: Source, name: str, tree: Any) -> Pending:
-        key, live = self._keys[name], self._state[name]
-        is_sparse = isinstance(live, torch.Tensor) and not is_dense(live)
-        fits = is_sparse and tag_of(tree) == "sparse" and tree.get("shape") == list(live.shape)
-        if isinstance(live, torch.Tensor) and not name.endswith("_extra_state") and not fits:
-            source.findings.problems.append(f"{key} has another shape or layout in the checkpoint than here.")
-        like = dense_tensors(live, key)
-        return source.subtree(key, tree, lambda node, stored: source.new(node, stored, like.get(stored.key)))
-
-    def _load(self, replaced: dict[str, Any]) -> None:
-        for name, value in replaced.items():
+    def apply(self) -> None:
+        for name, value in self._value.items():
             live = self._state[name]
             if is_dense(live) and is_dense(value) and not name.endswith("_extra_state") and not is_lazy(live):
                 live.data = value.to(live.device)
@@ -121,6 +105,22 @@ class ModuleAdapter(Adapter):
         self.obj.load_state_dict(self._state, **_accepted(self.obj.load_state_dict, strict=False))
         for parameter in self.obj.parameters():
             parameter.grad = None
+
+    def plan_for_rule(self, source: Source) -> Planned:
+        return {
+            name: source.value(key) if source.has_value(key) else source.new({}, source.stored(key))
+            for name, key in self._keys.items()
+            if source.has_value(key) or source.has_tensor(key)
+        }
+
+    def _plan_other(self, source: Source, name: str, tree: Any) -> Planned:
+        key, live = self._keys[name], self._state[name]
+        is_sparse = isinstance(live, torch.Tensor) and not is_dense(live)
+        fits = is_sparse and tag_of(tree) == "sparse" and tree.get("shape") == list(live.shape)
+        if isinstance(live, torch.Tensor) and not name.endswith("_extra_state") and not fits:
+            source.report.refuse(f"{key} has another shape or layout in the checkpoint than here.")
+        like = dense_tensors(live, key)
+        return source.subtree(key, tree, lambda node, stored: source.new(node, stored, like.get(stored.key)))
 
     def _takes_any_shape(self, name: str, live: torch.Tensor, shape: tuple[int, ...]) -> bool:
         """Lazy parameters, extra state, and buffers that get their size from the data."""

@@ -15,9 +15,9 @@ from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state import sharding
-from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
-from dist_ckpt.state.source import Pending, Source, malformed
+from dist_ckpt.state.source import PlannedValue, Source, built, malformed
 from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, is_dense, is_lazy, new_tensor, same_bits, torch_dtype
 
 _NOT_OPTIONS = ("params", "param_names")
@@ -30,7 +30,8 @@ class ParameterName(NamedTuple):
 
 
 class _GroupPlan(NamedTuple):
-    options: Pending | None  # None if the group keeps its own
+    options: list[PlannedValue]  # of each saved group that becomes this one; with none, it keeps its own
+    mismatch: str
     counts_on_device: bool  # by the options that it will have after the restore
 
 
@@ -116,42 +117,47 @@ class OptimizerAdapter(Adapter):
             record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
         out.values[key] = out.values[key]._replace(tree=record)
 
-    def prepare(self, source: Source) -> Apply:
-        plans = self._prepare_groups(source)
-        options = [plan.options for plan in plans]
+    def plan(self, source: Source) -> None:
+        self._groups = self._plan_groups(source)
+        self._strays: set[str] = set()
         for group in self.obj.param_groups:
             for option in filter(is_dense, group.values()):
                 source.reserve(option)
             for parameter in group["params"]:
-                self._prepare_stray(source, parameter)
-        states: dict[int, tuple[Pending, list[str]]] = {}
-        for group, plan in zip(self._inner.param_groups, plans, strict=True):
+                self._plan_stray(source, parameter)
+        self._planned_states: dict[int, tuple[PlannedValue, list[str]]] = {}
+        for group, plan in zip(self._inner.param_groups, self._groups, strict=True):
             for parameter in group["params"]:
                 key = state_key(self.key, self._names[id(parameter)].name)
                 if not source.has_value(key):
-                    source.findings.missing.append(key)
+                    source.report.note_missing(key)
                     continue
                 record = _state_record(source.tree(key), key)
                 place = functools.partial(self._place, source, key, record, parameter, plan.counts_on_device)
-                states[id(parameter)] = source.subtree(key, record["state"], place), record.get("derived", [])
-        rest = source.value(self.key)
+                self._planned_states[id(parameter)] = (
+                    source.subtree(key, record["state"], place),
+                    record.get("derived", []),
+                )
+        self._planned = source.value(self.key)
 
-        def check() -> None:
-            parts = [rest.value.get(name) for name in ("state", "other")] if isinstance(rest.value, dict) else [None]
-            if not all(isinstance(part, dict) for part in (*parts, *(one.value for one in options if one))):
-                raise malformed(self.key)
+    def build(self, source: Source) -> None:
+        self._options = [_build_options(group) for group in self._groups]
+        source.check_ties(self._strays)
+        self._states = {number: (built(state), derived) for number, (state, derived) in self._planned_states.items()}
+        rest = self._value = built(self._planned)
+        parts = [rest.get(name) for name in ("state", "other")] if isinstance(rest, dict) else [None]
+        if not all(isinstance(part, dict) for part in (*parts, *(saved[0] for saved in self._options if saved))):
+            raise malformed(self.key)
 
-        source.findings.after_read.append(check)
-        return lambda: self._load(options, states, rest.value)
-
-    def _prepare_stray(self, source: Source, parameter: torch.Tensor) -> None:
+    def _plan_stray(self, source: Source, parameter: torch.Tensor) -> None:
         name = self._names[id(parameter)]
         key = stray_key(self.key, name.name)
         if not name.is_stored and source.has_value(key):
+            self._strays.add(key)
             for node in tensor_nodes(source.tree(key)):
                 source.overwrite(key, source.stored(node["key"]), parameter)
 
-    def _prepare_groups(self, source: Source) -> list[_GroupPlan]:
+    def _plan_groups(self, source: Source) -> list[_GroupPlan]:
         """Each live group's options. Pipeline stages each saved a part of a group, so groups match by parameter."""
         live_names = [self._group_names(group) for group in self.obj.param_groups]
         wanted = {name for names in live_names for name in names}
@@ -176,13 +182,12 @@ class OptimizerAdapter(Adapter):
                 "checkpoint. Build the groups as they were, in the same order."
             )
             if differing or seen.intersection(keys) or (records and max(one["index"] for one in records) < last_index):
-                source.findings.problems.append(mismatch)
+                source.report.refuse(mismatch)
             seen.update(keys)
             last_index = min((one["index"] for one in records), default=last_index)
             options = [source.subtree(key, one["options"]) for key, one in zip(keys, records, strict=True)]
-            source.findings.after_read.append(functools.partial(_require_same_tensors, options, mismatch))
             in_force = records[0]["options"] if records else self.obj.param_groups[index]
-            chosen.append(_GroupPlan(options[0] if options else None, _counts_on_device(in_force)))
+            chosen.append(_GroupPlan(options, mismatch, _counts_on_device(in_force)))
         return chosen
 
     def _place(
@@ -215,22 +220,22 @@ class OptimizerAdapter(Adapter):
         reused = source.reuse(node, stored, live) if fits else None
         return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
 
-    def _load(self, options: list[Pending | None], states: Mapping[int, tuple[Pending, list[str]]], rest: Any) -> None:
-        packed: dict[Any, Any] = dict(rest["state"])
+    def apply(self) -> None:
+        packed: dict[Any, Any] = dict(self._value["state"])
         numbers: dict[int, int] = {}
         groups = []
         restored = []
-        for saved, outer, inner in zip(options, self.obj.param_groups, self._inner.param_groups, strict=True):
+        for saved, outer, inner in zip(self._options, self.obj.param_groups, self._inner.param_groups, strict=True):
             for parameter in inner["params"]:
                 number = numbers.setdefault(id(parameter), len(numbers))
-                pending, derived = states.get(id(parameter), (Pending(self._inner.state.get(parameter)), []))
-                if pending.value is not None:
-                    packed[number] = pending.value
-                    restored.append((parameter, pending.value, derived))
+                state, derived = self._states.get(id(parameter), (self._inner.state.get(parameter), []))
+                if state is not None:
+                    packed[number] = state
+                    restored.append((parameter, state, derived))
             kept = {name: value for name, value in outer.items() if name not in _NOT_OPTIONS}
-            groups.append({**(saved.value if saved else kept), "params": [numbers[id(p)] for p in inner["params"]]})
+            groups.append({**(saved[0] if saved else kept), "params": [numbers[id(p)] for p in inner["params"]]})
         before = [(group, dict(group)) for group in self._inner.param_groups]
-        self._inner.load_state_dict({**rest["other"], "state": packed, "param_groups": groups})
+        self._inner.load_state_dict({**self._value["other"], "state": packed, "param_groups": groups})
         self._reconnect_groups(before, groups)
         # load_state_dict casts state to its parameter's dtype and mangles strings, so what was saved goes back.
         for parameter, state, derived in restored:
@@ -275,11 +280,13 @@ def _state_record(tree: Tree, key: str) -> Tree:
     return tree
 
 
-def _require_same_tensors(options: list[Pending], mismatch: str) -> None:
+def _build_options(group: _GroupPlan) -> list[Any]:
     """Saved groups that become one must agree in the options that are tensors too."""
-    first, *others = [dense_tensors(one.value, "") for one in options] or [{}]
+    options = list(map(built, group.options))
+    first, *others = [dense_tensors(one, "") for one in options] or [{}]
     if any(one.keys() != first.keys() or not all(same_bits(one[k], first[k]) for k in one) for one in others):
-        raise StateMismatchError(mismatch)
+        raise StateMismatchError(group.mismatch)
+    return options
 
 
 def _comparable(options: Tree) -> Tree:

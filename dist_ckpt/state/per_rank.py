@@ -11,9 +11,9 @@ import torch
 from dist_ckpt.errors import UsageError
 from dist_ckpt.format.keys import ranks_key, split_key
 from dist_ckpt.format.manifest import ObjectEntry
-from dist_ckpt.state.adapter import Adapter, Apply
+from dist_ckpt.state.adapter import Adapter
 from dist_ckpt.state.capture import Capture
-from dist_ckpt.state.source import Pending, Source
+from dist_ckpt.state.source import Planned, Source, built
 
 T = TypeVar("T")
 ResizeRule = Literal["reset", "rank0"] | Callable[[list[Any], int, int], Any]
@@ -61,6 +61,8 @@ class PerRankAdapter(Adapter):
     def __init__(self, inner: Adapter, rule: ResizeRule | None) -> None:
         super().__init__(inner.key, inner.obj)
         self.inner, self._rule = inner, rule
+        self._is_direct = False  # whether one old rank's state is restored as it is
+        self._old_states: list[Planned] = []
 
     def entry(self) -> ObjectEntry:
         return msgspec.structs.replace(self.inner.entry(), private=True)
@@ -74,41 +76,44 @@ class PerRankAdapter(Adapter):
         self.inner.capture(out)
         out.private = False
 
-    def prepare(self, source: Source) -> Apply:
-        checkpoint, findings, rule = source.checkpoint, source.findings, self._rule
+    def plan(self, source: Source) -> None:
+        checkpoint, rule = source.checkpoint, self._rule
         sources = checkpoint.value_sources(ranks_key(self.key)) or range(checkpoint.summary.world_size)
         holders = [rank for rank, found in enumerate(sources) if found >= 0]
-        if not source.resized and source.rank in holders:
-            return self._prepare_own(source.as_rank(source.rank))
-        if rule == "rank0":
-            findings.borrowed[self.key] = holders[0]
-            return self.inner.prepare(source.as_rank(holders[0]))
-        findings.settled.add(self.key)
-        if rule == "reset":
-            findings.reset.append(self.key)
+        is_own = not source.resized and source.rank in holders
+        self._is_direct = is_own or rule == "rank0"
+        if not self._is_direct:
+            source.settled.add(self.key)
+        if is_own:
+            self._plan_own(source.as_rank(source.rank))
+        elif rule == "rank0":
+            source.report.note_borrowed(self.key, holders[0])
+            self.inner.plan(source.as_rank(holders[0]))
+        elif rule == "reset":
+            source.report.note_reset(self.key)
         elif callable(rule):
-            states = [self.inner.read_plain(source.as_rank(rank)) for rank in holders]
-            mine = Pending()
-
-            def resize() -> None:
-                mine.value = rule([state.value for state in states], source.rank, source.world_size)
-
-            findings.after_read.append(resize)
-            return lambda: self.inner.load_plain(mine.value)
+            self._old_states = [self.inner.plan_for_rule(source.as_rank(rank)) for rank in holders]
         else:
-            findings.problems.append(
+            source.report.refuse(
                 f"{self.key} is per-rank state of {len(holders)} ranks, and has no rule for a job of "
                 f"{source.world_size}. Resume as it was saved, or wrap it in PerRank(..., on_resize=...)."
             )
-        return lambda: None
 
-    def _prepare_own(self, source: Source) -> Apply:
+    def build(self, source: Source) -> None:
+        if self._is_direct:
+            self.inner.build(source)
+        elif callable(self._rule):
+            self._value = self._rule(list(map(built, self._old_states)), source.rank, source.world_size)
+
+    def apply(self) -> None:
+        if self._is_direct:
+            self.inner.apply()
+        elif callable(self._rule):
+            self.inner.load(self._value)
+
+    def _plan_own(self, source: Source) -> None:
         """That another rank has a place for a name does not account for this rank's copy."""
-        apply = self.inner.prepare(source)
+        self.inner.plan(source)
         if self.inner.kind == "module":
-            source.findings.unclaimed.update(
-                key
-                for key in source.checkpoint.contents.per_rank_tensors
-                if split_key(key)[0] == self.key and source.has_tensor(key) and key not in source.findings.used
-            )
-        return apply
+            keys = (key for key in source.checkpoint.contents.per_rank_tensors if key not in source.used)
+            source.report.note_unclaimed(k for k in keys if split_key(k)[0] == self.key and source.has_tensor(k))

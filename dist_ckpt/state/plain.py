@@ -15,7 +15,7 @@ import torch
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
-from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors
+from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.registry import attributes_of
 from dist_ckpt.state.source import Source
@@ -53,12 +53,13 @@ class PlainAdapter(Adapter):
             self.key, content_of(self.obj), objects={id(obj): key for key, obj in self._inner_objects.items()}
         )
 
-    def prepare(self, source: Source) -> Apply:
-        live = dict(self.named_tensors())
+    def plan(self, source: Source) -> None:
+        live = self._live = dict(self.named_tensors())
         tree = source.tree(self.key)
-        if self.key in live and isinstance(tree, dict) and next(tensor_nodes(tree), None) is tree:
+        self._is_tensor = self.key in live and isinstance(tree, dict) and next(tensor_nodes(tree), None) is tree
+        if self._is_tensor:
             source.overwrite(self.key, source.stored(tree["key"]), self.obj)
-            return self._clear_gradients
+            return
 
         def place(node: Tree, stored: StoredTensor) -> torch.Tensor:
             tensor = live.get(stored.key)
@@ -71,11 +72,20 @@ class PlainAdapter(Adapter):
             reused = source.reuse(node, stored, tensor)
             return source.new(node, stored, tensor) if reused is None else reused
 
-        pending = source.subtree(self.key, tree, place, self._inner_objects)
-        source.findings.after_read.append(lambda: self._check(pending.value))
-        return lambda: self.load_plain(pending.value)
+        self._planned = source.subtree(self.key, tree, place, self._inner_objects)
 
-    def _check(self, saved: Any) -> None:
+    def build(self, source: Source) -> None:
+        source.check_ties(self._live)
+        if not self._is_tensor:
+            super().build(source)
+
+    def apply(self) -> None:
+        if self._is_tensor:  # it has been overwritten already
+            self._clear_gradients()
+        else:
+            super().apply()
+
+    def check(self, saved: Any) -> None:
         content = content_of(self.obj)
         if isinstance(content, torch.Tensor | np.ndarray) or isinstance(saved, torch.Tensor | np.ndarray):
             fits = _describe(saved) == _describe(content)
@@ -89,7 +99,7 @@ class PlainAdapter(Adapter):
                 "restored in place. Build it alike, or keep it inside a dict."
             )
 
-    def load_plain(self, value: Any) -> None:
+    def load(self, value: Any) -> None:
         obj = self.obj
         if isinstance(obj, torch.Tensor):
             with torch.no_grad():

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.keys import GLOBAL_RNG, is_under, join_key, public_name
 from dist_ckpt.format.manifest import ObjectEntry
-from dist_ckpt.state.adapter import Adapter, Apply
+from dist_ckpt.state.adapter import Adapter
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import accelerator, memory_of
@@ -107,9 +107,7 @@ def _printable(state: Any) -> Any:
 class StreamAdapter(Adapter):
     kind = "generator"
     order = 4
-
-    def __init__(self, key: str, obj: RandomStream) -> None:
-        super().__init__(key, obj)
+    _seed: int | None = None  # if the checkpoint has no stream for this rank
 
     def entry(self) -> ObjectEntry:
         return ObjectEntry(self.kind, self.obj.kind)
@@ -117,7 +115,7 @@ class StreamAdapter(Adapter):
     def capture(self, out: Capture) -> None:
         out.add_value(self.key, self.obj.get())
 
-    def prepare(self, source: Source) -> Apply:
+    def plan(self, source: Source) -> None:
         checkpoint = source.checkpoint
         saved = checkpoint.value_sources(self.key) or [0] * checkpoint.summary.world_size
         origin, is_kept = source.saved_rank, True
@@ -125,17 +123,25 @@ class StreamAdapter(Adapter):
             untouched = [(0, None)] * source.world_size  # an accelerator that the job has not used yet
             origin, is_kept = origin_of_stream(saved, source.stream_peers.get(self.key, untouched), source.rank)
             if is_kept and source.rank < len(saved) and saved[origin] != saved[source.rank]:
-                source.findings.borrowed[public_name(self.key)] = origin
+                source.report.note_borrowed(public_name(self.key), origin)
         if is_kept and saved[origin] >= 0:
-            pending = source.as_rank(origin).value(self.key)
-            source.findings.after_read.append(lambda: self._check(pending.value))
-            return lambda: self.load_plain(pending.value)
-        source.findings.reseeded.append(self.key)
+            self._planned = source.as_rank(origin).value(self.key)
+            return
+        source.report.note_reseeded(self.key)
         base = source.as_rank(0).tree(self.key)
-        seed = xxh3_64_intdigest(msgspec.json.encode([base, self.key, checkpoint.summary.step, origin])) >> 1
-        return lambda: self.obj.seed(seed)
+        self._seed = xxh3_64_intdigest(msgspec.json.encode([base, self.key, checkpoint.summary.step, origin])) >> 1
 
-    def _check(self, state: Any) -> None:
+    def build(self, source: Source) -> None:
+        if self._seed is None:
+            super().build(source)
+
+    def apply(self) -> None:
+        if self._seed is None:
+            super().apply()
+        else:
+            self.obj.seed(self._seed)
+
+    def check(self, state: Any) -> None:
         before = self.obj.get()
         try:
             self.obj.set(state)
@@ -145,7 +151,7 @@ class StreamAdapter(Adapter):
         finally:
             self.obj.set(before)
 
-    def load_plain(self, value: Any) -> None:
+    def load(self, value: Any) -> None:
         self.obj.set(value)
 
 

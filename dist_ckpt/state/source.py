@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+import enum
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from dist_ckpt.sources.readable import Readable, StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity
 from dist_ckpt.state.decode import decode
+from dist_ckpt.state.report import RestoreReport
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
 
@@ -24,49 +25,55 @@ from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, sam
 Placer = Callable[[Tree, StoredTensor], torch.Tensor]
 
 
-class Request(NamedTuple):
+class Action(enum.Enum):
+    LOAD = enum.auto()
+    VERIFY = enum.auto()  # check the stored bytes, and leave the tensor alone
+    COMPARE = enum.auto()  # check that the tensor holds them
+
+
+class ShardRead(NamedTuple):
     stored: StoredTensor
     shard: LocalShard
-    live: bool  # a live tensor may not be written to until every rank has verified its data
+    action: Action = Action.LOAD
 
 
-@dataclass
-class Pending:
-    """A value that exists once the tensors have been read."""
+class PlannedValue(NamedTuple):
+    """A stored value, and the tensors that will hold its data."""
 
-    value: Any = None
+    key: str
+    tree: Tree
+    tensors: dict[int, torch.Tensor]  # by the id of their node
+    objects: Mapping[str, object] | None
 
 
-@dataclass
-class Findings:
-    """All that the objects of one restore ask for and notice."""
+Planned = PlannedValue | torch.Tensor | Mapping[str, "Planned"]
 
-    requests: list[Request] = field(default_factory=list)
-    after_read: list[Callable[[], None]] = field(default_factory=list)
-    late_writes: list[tuple[str, Callable[[], None]]] = field(default_factory=list)  # before any object loads
-    problems: list[str] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)
-    settled: set[str] = field(default_factory=set)  # objects whose stored keys need no further account
-    unclaimed: set[str] = field(default_factory=set)  # this rank's own keys, for which it now has no place
-    reset: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    cast: list[str] = field(default_factory=list)
-    reseeded: list[str] = field(default_factory=list)
-    borrowed: dict[str, int] = field(default_factory=dict)
+
+def built(planned: Planned) -> Any:
+    """The Python value, once the tensors have been read."""
+    if isinstance(planned, PlannedValue):
+        return decode(planned.tree, planned.key, lambda node: planned.tensors[id(node)], planned.objects)
+    return planned if isinstance(planned, torch.Tensor) else {name: built(one) for name, one in planned.items()}
 
 
 class Source:
     def __init__(self, checkpoint: Readable, rank: int, world_size: int, allow_cast: bool) -> None:
         self.checkpoint, self.rank, self.world_size, self.allow_cast = checkpoint, rank, world_size, allow_cast
         self.resized = world_size != checkpoint.summary.world_size
-        self.findings = Findings()
+        self.report = RestoreReport()
+        self.new_reads: list[ShardRead] = []
+        self.live_reads: list[ShardRead] = []  # may not be written to until every rank has verified its data
+        self.expanded: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # arguments of `write_expanded`, by name
+        self.used: set[str] = set()
+        self.settled: set[str] = set()  # objects whose stored keys need no further account
+        self._ties: list[tuple[str, str, list[torch.Tensor]]] = []
         self.templates = sharding.Templates()
         self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
         self.saved_rank: int | None = None if self.resized else rank
         self._is_chosen = False
         self._placed: dict[tuple[str, int | None], torch.Tensor] = {}
         self._filled: dict[Hashable, tuple[StoredTensor, torch.Tensor]] = {}
-        self._shards: dict[int, tuple[sharding.LocalShard, torch.Tensor]] = {}
+        self._shards: dict[int, tuple[LocalShard, torch.Tensor]] = {}
         self._spoken_for: set[int] = set()
         self._taken: dict[int, list[tuple[int, int]]] = {}
 
@@ -93,12 +100,12 @@ class Source:
             raise CorruptCheckpointError(f"The stored tensor {key!r} has an absurd size: {stored.size} bytes.")
         return stored
 
-    def value(self, key: str, place: Placer | None = None, objects: Mapping[str, object] | None = None) -> Pending:
+    def value(self, key: str, place: Placer | None = None, objects: Mapping[str, object] | None = None) -> PlannedValue:
         return self.subtree(key, self.tree(key), place, objects)
 
     def subtree(
         self, key: str, tree: Tree, place: Placer | None = None, objects: Mapping[str, object] | None = None
-    ) -> Pending:
+    ) -> PlannedValue:
         tensors: dict[int, torch.Tensor] = {}
         for node in tensor_nodes(tree):
             if "sharded" in node and not sharding.is_description(node["sharded"], self.stored(node["key"]).shape):
@@ -110,40 +117,43 @@ class Source:
             elif _is_learned(tensor) and not (node.get("parameter") or node.get("requires_grad")):
                 tensor = tensor.detach()
             tensors[id(node)] = tensor
-        pending = Pending()
-
-        def build() -> None:
-            pending.value = decode(tree, key, lambda node: tensors[id(node)], objects)
-
-        self.findings.after_read.append(build)
-        return pending
+        return PlannedValue(key, tree, tensors, objects)
 
     def overwrite(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
-        """Ask for a live tensor to be restored in place."""
+        """Ask for a live tensor to be restored in place. The adapter's `build` must call `check_ties`."""
         shard = self._shard_of(tensor, name)
         self._placed.setdefault((stored.key, self.saved_rank), tensor)
         if shard.shape != stored.shape:
-            self.findings.problems.append(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.")
+            self.report.refuse(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.")
         elif shard.local.is_conj() or shard.local.is_neg():
-            self.findings.problems.append(f"{name} is a lazily conjugated view here. Call resolve_conj() on it.")
+            self.report.refuse(f"{name} is a lazily conjugated view here. Call resolve_conj() on it.")
         elif self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
             earlier, _ = self._filled.setdefault(identity(tensor, shard), (stored, tensor))
             if earlier is stored:
                 self._take(tensor)
-                if _has_repeats(tensor):
+                if _is_expanded(tensor):
                     whole = self.fill(stored, new_tensor(stored.shape, tensor.dtype, tensor.device))
-                    self.findings.late_writes.append((name, lambda: _write_repeated(tensor, whole)))
+                    self.expanded.append((name, tensor, whole))
                 else:
-                    self.findings.requests.append(Request(stored, shard, live=True))
+                    self.live_reads.append(ShardRead(stored, shard))
             elif earlier.key != stored.key:
-                self._require_equal(name, earlier, stored, tensor)
+                copies = [self.fill(s, sharding.new_like(tensor, torch_dtype(s.dtype))) for s in (earlier, stored)]
+                self._ties.append((name, earlier.key, copies))
         return tensor
+
+    def check_ties(self, names: Container[str]) -> None:
+        """Two stored tensors that go into one live tensor must have turned out to be equal."""
+        for name, first, copies in self._ties:
+            if name in names and not same_bits(*(sharding.local_shard(one, name).local for one in copies)):
+                raise StateMismatchError(
+                    f"{name} and {first} are one tied tensor here, but differ in the checkpoint. Untie them."
+                )
 
     def may_cast(self, name: str, saved: torch.dtype, live: torch.dtype) -> bool:
         if saved != live and self.allow_cast:
-            self.findings.cast.append(name)
+            self.report.note_cast(name)
         elif saved != live:
-            self.findings.problems.append(f"{name} is {saved} in the checkpoint and {live} here; see allow_cast=True.")
+            self.report.refuse(f"{name} is {saved} in the checkpoint and {live} here; see allow_cast=True.")
         return saved == live or self.allow_cast
 
     def reuse(self, node: Tree, stored: StoredTensor, live: torch.Tensor | None) -> torch.Tensor | None:
@@ -153,7 +163,7 @@ class Source:
             and (tuple(live.shape), live.dtype) == (stored.shape, torch_dtype(stored.dtype))
             and live.requires_grad == bool(node.get("requires_grad"))
             and live.grad_fn is None
-            and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or _has_repeats(live))
+            and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or _is_expanded(live))
             and self._take(live)
         ):
             return self.overwrite(stored.key, stored, live)
@@ -187,7 +197,7 @@ class Source:
 
     def fill(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         """Ask for a tensor that nothing else can see yet to be filled."""
-        self.findings.requests.append(Request(stored, sharding.local_shard(tensor, stored.key), live=False))
+        self.new_reads.append(ShardRead(stored, sharding.local_shard(tensor, stored.key)))
         return tensor
 
     def reserve(self, tensor: torch.Tensor) -> None:
@@ -195,7 +205,7 @@ class Source:
         with contextlib.suppress(UnsupportedStateError):  # reported if that module is restored
             self._take(tensor)
 
-    def _shard_of(self, live: torch.Tensor, name: str) -> sharding.LocalShard:
+    def _shard_of(self, live: torch.Tensor, name: str) -> LocalShard:
         if id(live) not in self._shards:
             self._shards[id(live)] = sharding.local_shard(live, name), live  # the reference keeps the id its own
         return self._shards[id(live)][0]
@@ -223,20 +233,9 @@ class Source:
         return sources is not None and not (self._is_chosen and sources[self.saved_rank or 0] < 0)
 
     def _note(self, key: str, sources: list[int] | None) -> None:
-        self.findings.used.add(key)
+        self.used.add(key)
         if sources is not None and not self._is_chosen and (self.resized or sources[self.rank] < 0):
-            self.findings.borrowed[key] = next(source for source in sources if source >= 0)
-
-    def _require_equal(self, name: str, first: StoredTensor, second: StoredTensor, like: torch.Tensor) -> None:
-        copies = [self.fill(one, sharding.new_like(like, torch_dtype(one.dtype))) for one in (first, second)]
-
-        def check() -> None:
-            if not same_bits(*(sharding.local_shard(one, name).local for one in copies)):
-                raise StateMismatchError(
-                    f"{name} and {first.key} are one tied tensor here, but differ in the checkpoint. Untie them."
-                )
-
-        self.findings.after_read.append(check)
+            self.report.note_borrowed(key, next(source for source in sources if source >= 0))
 
 
 def malformed(key: str) -> CorruptCheckpointError:
@@ -247,13 +246,13 @@ def _is_learned(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
-def _has_repeats(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is expanded, as position ids often are."""
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """Position ids often are."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return not isinstance(tensor, DTensor) and tensor.numel() > 0 and any(n > 1 and not step for n, step in steps)
 
 
-def _write_repeated(live: torch.Tensor, whole: torch.Tensor) -> None:
+def write_expanded(live: torch.Tensor, whole: torch.Tensor) -> None:
     """An expanded tensor is written through its first row. If the saved rows differ, it needs memory of its own."""
     first = tuple(slice(None if step else 1) for step in live.stride())
     if same_bits(whole[first].expand(whole.shape), whole):

@@ -12,7 +12,7 @@ from dist_ckpt.errors import StateMismatchError, some
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.sources.readable import StoredTensor
-from dist_ckpt.state.adapter import Adapter, Apply, dense_tensors, is_stateful
+from dist_ckpt.state.adapter import Adapter, dense_tensors, is_stateful
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import torch_dtype
@@ -27,38 +27,31 @@ class StatefulAdapter(Adapter):
     def capture(self, out: Capture) -> None:
         out.add_value(self.key, self.obj.state_dict())
 
-    def prepare(self, source: Source) -> Apply:
+    def plan(self, source: Source) -> None:
         like = self._live_tensors()
         for tensor in like.values():
             source.templates.add(tensor)
-        at_risk: dict[str, torch.dtype] = {}
+        self._at_risk: dict[str, torch.dtype] = {}
 
         def place(node: Tree, stored: StoredTensor) -> torch.Tensor:
             template = like.get(stored.key)
             if template is not None and template.dtype != torch_dtype(stored.dtype) and not source.allow_cast:
-                at_risk[stored.key] = torch_dtype(stored.dtype)
+                self._at_risk[stored.key] = torch_dtype(stored.dtype)
             return source.new(node, stored, template)
 
-        pending = source.value(self.key, place)
-        source.findings.after_read.append(lambda: self.check(pending.value))
+        self._planned = source.value(self.key, place)
 
-        def apply() -> None:
-            self.load_plain(pending.value)
-            # Only now can we tell whether the object takes the saved tensor or copies it into its own.
-            now = self._live_tensors() if at_risk else {}
-            if cast := [key for key, dtype in at_risk.items() if key in now and now[key].dtype != dtype]:
-                raise StateMismatchError(f"it cast {some(cast)} to another dtype; see allow_cast=True")
-
-        return apply
+    def apply(self) -> None:
+        super().apply()
+        # Only now can we tell whether the object takes the saved tensor or copies it into its own.
+        now = self._live_tensors() if self._at_risk else {}
+        if cast := [key for key, dtype in self._at_risk.items() if key in now and now[key].dtype != dtype]:
+            raise StateMismatchError(f"it cast {some(cast)} to another dtype; see allow_cast=True")
 
     def check(self, state: Any) -> None:
-        """Refuse, before anything changes, a state that the object would choke on or ignore."""
         if isinstance(self.obj, torch.amp.GradScaler) and bool(state) != self.obj.is_enabled():
             was = "enabled" if state else "disabled"
             raise StateMismatchError(f"{self.key} was {was} when saved. Build it alike, or leave it out with only=.")
-
-    def load_plain(self, value: Any) -> None:
-        self.obj.load_state_dict(value)
 
     def _live_tensors(self) -> dict[str, torch.Tensor]:
         with contextlib.suppress(Exception):  # an object that has not run yet may have no state to show
@@ -97,6 +90,10 @@ def _outline(state: Any) -> Any:
     return len(rates) if isinstance(rates, list | tuple) else None
 
 
+def is_torchdata_loader(obj: Any) -> bool:
+    return any(cls.__name__ == "StatefulDataLoader" for cls in type(obj).__mro__)
+
+
 class TorchdataLoaderAdapter(StatefulAdapter):
     """torchdata's StatefulDataLoader draws from the global RNG whenever it makes an iterator."""
 
@@ -109,7 +106,7 @@ class TorchdataLoaderAdapter(StatefulAdapter):
             dataset = self.obj.dataset.state_dict() if is_stateful(self.obj.dataset) else None
             out.add_value(self.key, {_NOT_BEGUN: streams, "dataset": dataset})
 
-    def load_plain(self, value: Any) -> None:
+    def load(self, value: Any) -> None:
         if _NOT_BEGUN in value:
             self.obj.load_state_dict({})
             for generator, state in zip(self._generators(), value[_NOT_BEGUN], strict=True):

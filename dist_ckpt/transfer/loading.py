@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dist_ckpt.dcp.reader import Action, ShardRead, read_tensors
+from dist_ckpt.dcp.reader import read_tensors
 from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
-from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key, public_name
+from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key
 from dist_ckpt.format.manifest import Metric
 from dist_ckpt.protocol.group import Group
 from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import rng
-from dist_ckpt.state.live import LiveState, apply_all, unused_names
-from dist_ckpt.state.source import Source
+from dist_ckpt.state.live import LiveState, unused_names
+from dist_ckpt.state.source import Action, ShardRead, Source
 from dist_ckpt.transfer.intake import Intake
 from dist_ckpt.transfer.snapshot import Snapshot
 
@@ -88,7 +88,7 @@ class Differences(NamedTuple):
     extra: set[str]
     borrowed: set[str]
     config_changes: dict[str, tuple[Any, Any]]
-    unclaimed: frozenset[str] = frozenset()  # extra in this rank's own state, whatever other ranks use
+    unclaimed: set[str]  # extra in this rank's own state, whatever other ranks use
 
 
 class LiveLoader(Loader):
@@ -110,17 +110,15 @@ class LiveLoader(Loader):
     def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> Differences:
         options = self._options
         self._source = source = Source(checkpoint, self._rank, self._size, options.allow_cast)
-        self._steps = []  # frees what was read of a checkpoint that turned out to be damaged
-        self._intake: Intake | None = None
+        self._intake: Intake | None = None  # frees what was read of a checkpoint that turned out to be damaged
         source.stream_peers = streams
         with rng.keep_global_rng():
-            self._steps = LiveState(self._state).prepare(source, options.only, options.rng)
-        found, saved, live = source.findings, checkpoint.config, self._config
+            self._live = LiveState(self._state)
+            self._live.plan(source, options.only, options.rng)
+        found, saved, live = source.report, checkpoint.config, self._config
         changes = config_changes(saved, live) if saved is not None and live is not None else {}
-        unused = unused_names(checkpoint, source, options.only)
-        return Differences(
-            found.problems, set(found.missing), unused, set(found.borrowed), changes, frozenset(found.unclaimed)
-        )
+        unused = unused_names(source, options.only)
+        return Differences(found.problems, found.missing, unused, set(found.borrowed), changes, found.unclaimed)
 
     def judge(self, names: list[Differences]) -> Differences:
         checkpoint, options = self._source.checkpoint, self._options
@@ -144,18 +142,17 @@ class LiveLoader(Loader):
             problems.append(_describe_changes(changes))
         if problems:
             raise StateMismatchError(f"{checkpoint.url} does not fit the state. " + " ".join(problems))
-        return Differences([], missing, extra, set().union(*(one.borrowed for one in names)), changes)
+        return Differences([], missing, extra, set().union(*(one.borrowed for one in names)), changes, set())
 
     def read(self) -> None:
         checkpoint = self._source.checkpoint
-        self._intake = Intake(checkpoint, self._source.findings.requests, self._snapshot, self._options.low_memory)
+        self._intake = Intake(self._source, self._snapshot, self._options.low_memory)
         # Between them, the ranks of a full restore check every receipt, header and file size.
         self._intake.fetch(range(self._rank, checkpoint.summary.world_size, self._size) if self.wants_all else ())
 
     def build(self) -> None:
         with rng.keep_global_rng():
-            for action in self._source.findings.after_read:
-                action()
+            self._live.build(self._source)
 
     def overwrite(self) -> None:
         assert self._intake is not None
@@ -163,16 +160,16 @@ class LiveLoader(Loader):
         self.bytes_read = self._intake.bytes_read
 
     def apply(self) -> None:
-        apply_all(self._steps)
+        self._live.apply(self._source)
 
     def read_back(self) -> None:
         """Compare what the objects now report with the stored bits."""
         source = self._source
-        asked = {request.stored.key: request.stored for request in source.findings.requests}
+        asked = {read.stored.key: read.stored for read in (*source.new_reads, *source.live_reads)}
         reads = [
             ShardRead(asked[key], tensor.shard, Action.COMPARE)
             for key, tensor in LiveState(self._state).capture().tensors.items()
-            if key in asked and not is_chosen(key, source.findings.settled)
+            if key in asked and not is_chosen(key, source.settled)
         ]
         if wrong := [read.stored.key for read in reads if read.stored.shape != read.shard.shape]:
             raise CheckpointError(f"{some(wrong)} does not have the stored shape after the restore.")
@@ -183,7 +180,7 @@ class LiveLoader(Loader):
 
     def result(self, skipped: list[Event], differences: Differences) -> Restored:
         """Warnings come last of all, since the user may have turned them into errors."""
-        checkpoint, found = self._source.checkpoint, self._source.findings
+        checkpoint, found = self._source.checkpoint, self._source.report
         if self._rank == 0 and differences.config_changes:
             warnings.warn(_describe_changes(differences.config_changes), stacklevel=3)
         if self._rank == 0 and differences.borrowed:
@@ -198,7 +195,7 @@ class LiveLoader(Loader):
             metrics=checkpoint.summary.metrics,
             location=checkpoint.url,
             skipped=skipped,
-            reseeded=[public_name(key) for key in found.reseeded],
+            reseeded=found.reseeded,
             borrowed=found.borrowed,
             reset=found.reset,
             cast=found.cast,

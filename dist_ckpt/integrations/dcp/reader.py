@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dist_ckpt.dcp.calls import finished
-from dist_ckpt.dcp.reader import Action, ShardRead, chunk_metadata, read_tensors
+from dist_ckpt.dcp.reader import chunk_metadata, read_tensors
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, StepMismatchError, require_int, some
 from dist_ckpt.events import log
 from dist_ckpt.format.dtypes import ITEM_SIZES
@@ -34,7 +34,7 @@ from dist_ckpt.run.search import Places, Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.sharding import LocalShard, ShardBox
-from dist_ckpt.state.source import Source
+from dist_ckpt.state.source import Action, ShardRead, Source, built
 from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
 from dist_ckpt.storage import Location
 from dist_ckpt.storage.buffers import MIB
@@ -222,15 +222,11 @@ class _Load:
     def _read_values(self, items: Sequence[ReadItem]) -> dict[ReadItem, Any]:
         """The planner takes pickles, so it gets ones made here from the decoded values."""
         source = Source(self.checkpoint, self._saved_rank or 0, self.checkpoint.summary.world_size, allow_cast=False)
-        pending = {}
-        for item in items:
-            name = item.storage_index.fqn
-            pending[item] = source.subtree(name, self._items[name].tree)
-        if requests := source.findings.requests:
-            read_tensors(self.checkpoint, [ShardRead(request.stored, request.shard) for request in requests])
-        for build in source.findings.after_read:
-            build()
-        return {item: _pack(found.value) for item, found in pending.items()}
+        names = {item: item.storage_index.fqn for item in items}
+        planned = {item: source.subtree(name, self._items[name].tree) for item, name in names.items()}
+        if source.new_reads:
+            read_tensors(self.checkpoint, source.new_reads)
+        return {item: _pack(built(value)) for item, value in planned.items()}
 
 
 def _by_type(items: Sequence[ReadItem]) -> tuple[list[ReadItem], list[ReadItem]]:

@@ -1,0 +1,39 @@
+"""What one rank notices while it plans a restore."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dist_ckpt.format.keys import public_name
+
+
+class RestoreReport:
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.missing: set[str] = set()
+        self.unclaimed: set[str] = set()  # this rank's own keys, for which it now has no place
+        self.cast: list[str] = []
+        self.reset: list[str] = []
+        self.reseeded: list[str] = []
+        self.borrowed: dict[str, int] = {}
+
+    def refuse(self, problem: str) -> None:
+        self.problems.append(problem)
+
+    def note_missing(self, key: str) -> None:
+        self.missing.add(key)
+
+    def note_unclaimed(self, keys: Iterable[str]) -> None:
+        self.unclaimed.update(keys)
+
+    def note_cast(self, key: str) -> None:
+        self.cast.append(key)
+
+    def note_reset(self, key: str) -> None:
+        self.reset.append(key)
+
+    def note_reseeded(self, key: str) -> None:
+        self.reseeded.append(public_name(key))
+
+    def note_borrowed(self, name: str, rank: int) -> None:
+        self.borrowed[name] = rank
