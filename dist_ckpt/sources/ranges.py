@@ -13,7 +13,7 @@ from dist_ckpt.sources.readable import ChunkRead
 from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import MIB, BufferPool, round_up
 
-_SEGMENT_BYTES = 4 * MIB
+_RANGE_BYTES = 4 * MIB
 _SCRATCH_BYTES = 8 * MIB  # for each request
 _SCRATCH_ALIGNMENT = 16  # the widest element
 
@@ -40,10 +40,10 @@ def read_ranges(
     files = {file.name: (file, [_BlockRange(0, file.header_size, None, 0, None, None)]) for file in headers}
     for wanted, pieces in reads:
         for placed in pieces:
-            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_segments(wanted, placed))
-    total = sum(segment.size for _, segments in files.values() for segment in segments)
+            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_ranges(wanted, placed))
+    total = sum(blocks.size for _, ranges in files.values() for blocks in ranges)
     limit = min(folder.read_bytes, max(_SCRATCH_BYTES, total // (2 * folder.readers)))  # every reader stays busy
-    batches = [(file, batch) for file, segments in files.values() for batch in _batches(segments, limit)]
+    batches = [(file, batch) for file, ranges in files.values() for batch in _batches(ranges, limit)]
     scratch = BufferPool(max((sum(_room(s) for s in batch) for _, batch in batches), default=0))
 
     def read(job: tuple[ShardFile, list[_BlockRange]]) -> None:
@@ -54,7 +54,7 @@ def read_ranges(
     return total
 
 
-def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
+def _ranges(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
     piece, block = placed.piece, placed.piece.block
     start, stop = max(wanted.start - piece.start, 0), min(wanted.stop - piece.start, piece.size)
     if start >= stop:
@@ -62,7 +62,7 @@ def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
     at, end = start // block * block, min(round_up(stop, block), piece.size)
     whole_until = stop if stop == piece.size else stop // block * block
     while at < end:
-        until, direct = min(end, at + _SEGMENT_BYTES // block * block), None
+        until, direct = min(end, at + _RANGE_BYTES // block * block), None
         if isinstance(wanted.sink, memoryview):
             if start <= at < whole_until:
                 until = min(until, whole_until)
@@ -73,30 +73,30 @@ def _segments(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
         at = until
 
 
-def _batches(segments: list[_BlockRange], limit: int) -> Iterator[list[_BlockRange]]:
-    """Neighbouring segments become one request."""
+def _batches(ranges: list[_BlockRange], limit: int) -> Iterator[list[_BlockRange]]:
+    """Neighbouring ranges become one request."""
     batch: list[_BlockRange] = []
     scratch = 0
-    for segment in sorted(segments, key=lambda segment: segment.offset):
-        end, scratch = segment.offset + segment.size, scratch + _room(segment)
-        is_next = batch and segment.offset == batch[-1].offset + batch[-1].size
+    for blocks in sorted(ranges, key=lambda blocks: blocks.offset):
+        end, scratch = blocks.offset + blocks.size, scratch + _room(blocks)
+        is_next = batch and blocks.offset == batch[-1].offset + batch[-1].size
         if batch and not (is_next and end - batch[0].offset <= limit and scratch <= _SCRATCH_BYTES):
             yield batch
-            batch, scratch = [], _room(segment)
-        batch.append(segment)
+            batch, scratch = [], _room(blocks)
+        batch.append(blocks)
     if batch:
         yield batch
 
 
-def _room(segment: _BlockRange) -> int:
-    return round_up(segment.size, _SCRATCH_ALIGNMENT) if segment.direct is None else 0
+def _room(blocks: _BlockRange) -> int:
+    return round_up(blocks.size, _SCRATCH_ALIGNMENT) if blocks.direct is None else 0
 
 
 def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratch: memoryview) -> None:
     buffers = []
-    for segment in batch:
-        buffers.append(scratch[: segment.size] if segment.direct is None else segment.direct)
-        scratch = scratch[_room(segment) :]
+    for blocks in batch:
+        buffers.append(scratch[: blocks.size] if blocks.direct is None else blocks.direct)
+        scratch = scratch[_room(blocks) :]
     try:
         size = folder.read_into(file.name, batch[0].offset, buffers)
     except MissingFileError:
@@ -104,19 +104,17 @@ def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratc
     if size != file.size:
         raise CorruptCheckpointError(f"{folder.url_of(file.name)} has {size} bytes instead of {file.size}.")
     damaged = {
-        segment.piece.key if segment.piece else "the header": None
-        for segment, data in zip(batch, buffers, strict=True)
-        if not (
-            is_sound(data, segment.piece, segment.start) if segment.piece else checksum(data) == file.header_checksum
-        )
+        blocks.piece.key if blocks.piece else "the header": None
+        for blocks, data in zip(batch, buffers, strict=True)
+        if not (is_sound(data, blocks.piece, blocks.start) if blocks.piece else checksum(data) == file.header_checksum)
     }
     if damaged:
         raise CorruptCheckpointError(f"{folder.url_of(file.name)} does not match its checksums in {some(damaged)}.")
-    for segment, data in zip(batch, buffers, strict=True):
-        wanted = segment.wanted
-        if segment.direct is None and segment.piece and wanted and wanted.sink is not None:
-            position = segment.piece.start + segment.start
-            start, stop = max(position, wanted.start), min(position + segment.size, wanted.stop)
+    for blocks, data in zip(batch, buffers, strict=True):
+        wanted = blocks.wanted
+        if blocks.direct is None and blocks.piece and wanted and wanted.sink is not None:
+            position = blocks.piece.start + blocks.start
+            start, stop = max(position, wanted.start), min(position + blocks.size, wanted.stop)
             part = data[start - position : stop - position]
             if isinstance(wanted.sink, memoryview):
                 wanted.sink[start - wanted.start : stop - wanted.start] = part

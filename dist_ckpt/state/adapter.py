@@ -24,7 +24,7 @@ class Adapter(ABC):
 
     def __init__(self, key: str, obj: Any) -> None:
         self.key, self.obj = key, obj
-        self._planned: Planned = {}
+        self._planned: Planned | None = None  # None if there is no value to build
 
     def entry(self) -> ObjectEntry:
         return ObjectEntry(self.kind)
@@ -42,8 +42,9 @@ class Adapter(ABC):
 
     def build(self, source: Source) -> None:
         """Make and check the Python values, now that the tensors have been read. Changes nothing."""
-        self._value = built(self._planned)
-        self.check(self._value)
+        if self._planned is not None:
+            self._value = built(self._planned)
+            self.check(self._value)
 
     def apply(self) -> None:
         self.load(self._value)

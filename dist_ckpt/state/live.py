@@ -8,16 +8,7 @@ from typing import Any
 import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
-from dist_ckpt.format.keys import (
-    GLOBAL_RNG,
-    inner_optimizer_key,
-    is_chosen,
-    is_ranks_key,
-    is_under,
-    join_key,
-    owner_of,
-    split_key,
-)
+from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
 from dist_ckpt.state import registry, rng, stateful
 from dist_ckpt.state.adapter import Adapter, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
@@ -90,14 +81,13 @@ class LiveState:
         for adapter in self.adapters:
             if not is_chosen(adapter.key, only):
                 continue
-            saved, live = source.checkpoint.contents.objects.get(adapter.key), adapter.entry()
+            saved, live = source.entry(adapter.key), adapter.entry()
             if saved is None:
                 if not isinstance(_inner(adapter), FolderAdapter):
                     source.report.note_missing(adapter.key)
                 continue
-            source.used.add(adapter.key)
             if (saved.kind, saved.type) != (live.kind, live.type):
-                source.settled.add(adapter.key)
+                source.settle(adapter.key)
                 source.report.refuse(
                     f"{adapter.key} is {saved.type or saved.kind} in the checkpoint and {live.type or live.kind} "
                     "here. Build it as it was, or leave it out with only=."
@@ -143,22 +133,6 @@ def _load(key: str, action: Callable[..., None], *arguments: object) -> None:
         action(*arguments)
     except Exception as error:
         raise PartialRestoreError(f"Loading the state of {key} raised {error!r}.") from error
-
-
-def unused_names(source: Source, only: Collection[str] | None) -> set[str]:
-    """What the checkpoint has and this rank has no place for. Another rank may."""
-    checkpoint, objects = source.checkpoint, source.checkpoint.contents.objects
-    unused = {key for key in objects if is_chosen(key, only) and key not in source.used}
-    for key in (*checkpoint.value_keys(), *checkpoint.tensor_keys()):
-        if key in source.used or is_ranks_key(key):
-            continue
-        owner = owner_of(split_key(key)[0], objects)
-        if owner not in objects or not is_chosen(owner, only) or owner in source.settled:
-            continue
-        is_entry = objects[owner].kind == "module" and split_key(key)[0] == owner
-        if is_entry or (objects[owner].kind == "optimizer" and source.has_value(key)):
-            unused.add(key)
-    return unused
 
 
 def _inner(adapter: Adapter) -> Adapter:

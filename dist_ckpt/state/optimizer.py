@@ -144,7 +144,9 @@ class OptimizerAdapter(Adapter):
         self._options = [_build_options(group) for group in self._groups]
         source.check_ties(self._strays)
         self._states = {number: (built(state), derived) for number, (state, derived) in self._planned_states.items()}
-        rest = self._value = built(self._planned)
+        super().build(source)
+
+    def check(self, rest: Any) -> None:
         parts = [rest.get(name) for name in ("state", "other")] if isinstance(rest, dict) else [None]
         if not all(isinstance(part, dict) for part in (*parts, *(saved[0] for saved in self._options if saved))):
             raise malformed(self.key)

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from dist_ckpt.errors import UsageError
-from dist_ckpt.format.keys import ranks_key, split_key
+from dist_ckpt.format.keys import ranks_key
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.state.adapter import Adapter
 from dist_ckpt.state.capture import Capture
@@ -83,9 +83,12 @@ class PerRankAdapter(Adapter):
         is_own = not source.resized and source.rank in holders
         self._is_direct = is_own or rule == "rank0"
         if not self._is_direct:
-            source.settled.add(self.key)
+            source.settle(self.key)
         if is_own:
-            self._plan_own(source.as_rank(source.rank))
+            own = source.as_rank(source.rank)
+            self.inner.plan(own)
+            if self.inner.kind == "module":  # another rank's place for a name does not account for this rank's copy
+                source.report.note_unclaimed(own.unused_own(self.key))
         elif rule == "rank0":
             source.report.note_borrowed(self.key, holders[0])
             self.inner.plan(source.as_rank(holders[0]))
@@ -110,10 +113,3 @@ class PerRankAdapter(Adapter):
             self.inner.apply()
         elif callable(self._rule):
             self.inner.load(self._value)
-
-    def _plan_own(self, source: Source) -> None:
-        """That another rank has a place for a name does not account for this rank's copy."""
-        self.inner.plan(source)
-        if self.inner.kind == "module":
-            keys = (key for key in source.checkpoint.contents.per_rank_tensors if key not in source.used)
-            source.report.note_unclaimed(k for k in keys if split_key(k)[0] == self.key and source.has_tensor(k))

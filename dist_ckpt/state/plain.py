@@ -56,8 +56,7 @@ class PlainAdapter(Adapter):
     def plan(self, source: Source) -> None:
         live = self._live = dict(self.named_tensors())
         tree = source.tree(self.key)
-        self._is_tensor = self.key in live and isinstance(tree, dict) and next(tensor_nodes(tree), None) is tree
-        if self._is_tensor:
+        if self.key in live and isinstance(tree, dict) and next(tensor_nodes(tree), None) is tree:
             source.overwrite(self.key, source.stored(tree["key"]), self.obj)
             return
 
@@ -76,11 +75,10 @@ class PlainAdapter(Adapter):
 
     def build(self, source: Source) -> None:
         source.check_ties(self._live)
-        if not self._is_tensor:
-            super().build(source)
+        super().build(source)
 
     def apply(self) -> None:
-        if self._is_tensor:  # it has been overwritten already
+        if self._planned is None:  # a lone tensor, which has been overwritten already
             self._clear_gradients()
         else:
             super().apply()

@@ -1,8 +1,9 @@
-"""What one rank notices while it plans a restore."""
+"""The differences between a checkpoint and the live state, on one rank or on all."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from dist_ckpt.format.keys import public_name
 
@@ -11,11 +12,13 @@ class RestoreReport:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.missing: set[str] = set()
-        self.unclaimed: set[str] = set()  # this rank's own keys, for which it now has no place
+        self.extra: set[str] = set()  # stored keys for which this rank has no place; another rank may
+        self.unclaimed: set[str] = set()  # extra in this rank's own state, whatever other ranks use
         self.cast: list[str] = []
         self.reset: list[str] = []
         self.reseeded: list[str] = []
         self.borrowed: dict[str, int] = {}
+        self.config_changes: dict[str, tuple[Any, Any]] = {}
 
     def refuse(self, problem: str) -> None:
         self.problems.append(problem)

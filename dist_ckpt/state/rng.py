@@ -107,7 +107,6 @@ def _printable(state: Any) -> Any:
 class StreamAdapter(Adapter):
     kind = "generator"
     order = 4
-    _seed: int | None = None  # if the checkpoint has no stream for this rank
 
     def entry(self) -> ObjectEntry:
         return ObjectEntry(self.kind, self.obj.kind)
@@ -131,15 +130,11 @@ class StreamAdapter(Adapter):
         base = source.as_rank(0).tree(self.key)
         self._seed = xxh3_64_intdigest(msgspec.json.encode([base, self.key, checkpoint.summary.step, origin])) >> 1
 
-    def build(self, source: Source) -> None:
-        if self._seed is None:
-            super().build(source)
-
     def apply(self) -> None:
-        if self._seed is None:
-            super().apply()
-        else:
+        if self._planned is None:
             self.obj.seed(self._seed)
+        else:
+            super().apply()
 
     def check(self, state: Any) -> None:
         before = self.obj.get()

@@ -115,9 +115,8 @@ def _cached_boxes(shape: Shape, splits: tuple[_Split, ...], local_shape: Shape) 
     boxes = []
     for corner in itertools.product(*placed):
         sizes = tuple(length for (_, length), _ in corner)
-        boxes.append(
-            ShardBox(Box(tuple(run[0] for run, _ in corner), sizes), Box(tuple(at for _, at in corner), sizes))
-        )
+        offsets, local = tuple(run[0] for run, _ in corner), tuple(at for _, at in corner)
+        boxes.append(ShardBox(Box(offsets, sizes), Box(local, sizes)))
     return tuple(boxes)
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, UnsupportedStateError
+from dist_ckpt.format.keys import is_chosen, is_ranks_key, owner_of, split_key
+from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import Readable, StoredTensor
 from dist_ckpt.state import sharding
@@ -64,8 +66,8 @@ class Source:
         self.new_reads: list[ShardRead] = []
         self.live_reads: list[ShardRead] = []  # may not be written to until every rank has verified its data
         self.expanded: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # arguments of `write_expanded`, by name
-        self.used: set[str] = set()
-        self.settled: set[str] = set()  # objects whose stored keys need no further account
+        self._used: set[str] = set()
+        self._settled: set[str] = set()
         self._ties: list[tuple[str, str, list[torch.Tensor]]] = []
         self.templates = sharding.Templates()
         self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
@@ -82,6 +84,37 @@ class Source:
         view = copy.copy(self)
         view.saved_rank, view._is_chosen = rank, True
         return view
+
+    def entry(self, key: str) -> ObjectEntry | None:
+        if found := self.checkpoint.contents.objects.get(key):
+            self._used.add(key)
+        return found
+
+    def settle(self, owner: str) -> None:
+        """The object is not restored from its stored keys, and they need no further account."""
+        self._settled.add(owner)
+
+    def is_settled(self, key: str) -> bool:
+        return is_chosen(key, self._settled)
+
+    def unused(self, only: Collection[str] | None) -> set[str]:
+        """What the checkpoint has and nothing has asked for."""
+        objects = self.checkpoint.contents.objects
+        unused = {key for key in objects if is_chosen(key, only) and key not in self._used}
+        for key in (*self.checkpoint.value_keys(), *self.checkpoint.tensor_keys()):
+            if key in self._used or is_ranks_key(key):
+                continue
+            owner = owner_of(parent := split_key(key)[0], objects)
+            kind = objects[owner].kind if owner in objects and owner not in self._settled else None
+            is_entry = (kind == "module" and parent == owner) or (kind == "optimizer" and self.has_value(key))
+            if is_entry and is_chosen(owner, only):
+                unused.add(key)
+        return unused
+
+    def unused_own(self, module: str) -> list[str]:
+        """A module's per-rank tensors that this rank saved and has not asked for."""
+        keys = (key for key in self.checkpoint.contents.per_rank_tensors if key not in self._used)
+        return [key for key in keys if split_key(key)[0] == module and self.has_tensor(key)]
 
     def has_value(self, key: str) -> bool:
         return key in self.checkpoint.contents.values or self._is_among(self.checkpoint.value_sources(key))
@@ -233,7 +266,7 @@ class Source:
         return sources is not None and not (self._is_chosen and sources[self.saved_rank or 0] < 0)
 
     def _note(self, key: str, sources: list[int] | None) -> None:
-        self.used.add(key)
+        self._used.add(key)
         if sources is not None and not self._is_chosen and (self.resized or sources[self.rank] < 0):
             self.report.note_borrowed(key, next(source for source in sources if source >= 0))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from dist_ckpt.dcp.reader import read_tensors
 from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
@@ -17,7 +17,8 @@ from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import rng
-from dist_ckpt.state.live import LiveState, unused_names
+from dist_ckpt.state.live import LiveState
+from dist_ckpt.state.report import RestoreReport
 from dist_ckpt.state.source import Action, ShardRead, Source
 from dist_ckpt.transfer.intake import Intake
 from dist_ckpt.transfer.snapshot import Snapshot
@@ -80,17 +81,6 @@ class RestoreOptions:
         return RestoreOptions(keys, keys is None if rng is None else rng, *others)
 
 
-class Differences(NamedTuple):
-    """The differences between a checkpoint and the live state, on one rank or on all."""
-
-    problems: list[str]
-    missing: set[str]
-    extra: set[str]
-    borrowed: set[str]
-    config_changes: dict[str, tuple[Any, Any]]
-    unclaimed: set[str]  # extra in this rank's own state, whatever other ranks use
-
-
 class LiveLoader(Loader):
     def __init__(
         self,
@@ -107,7 +97,7 @@ class LiveLoader(Loader):
     def streams(self) -> dict[str, Any]:
         return LiveState(self._state).stream_tokens(self._size)
 
-    def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> Differences:
+    def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> RestoreReport:
         options = self._options
         self._source = source = Source(checkpoint, self._rank, self._size, options.allow_cast)
         self._intake: Intake | None = None  # frees what was read of a checkpoint that turned out to be damaged
@@ -115,18 +105,19 @@ class LiveLoader(Loader):
         with rng.keep_global_rng():
             self._live = LiveState(self._state)
             self._live.plan(source, options.only, options.rng)
-        found, saved, live = source.report, checkpoint.config, self._config
-        changes = config_changes(saved, live) if saved is not None and live is not None else {}
-        unused = unused_names(source, options.only)
-        return Differences(found.problems, found.missing, unused, set(found.borrowed), changes, found.unclaimed)
+        report, saved, live = source.report, checkpoint.config, self._config
+        report.config_changes = config_changes(saved, live) if saved is not None and live is not None else {}
+        report.extra = source.unused(options.only)
+        return report
 
-    def judge(self, names: list[Differences]) -> Differences:
-        checkpoint, options = self._source.checkpoint, self._options
+    def judge(self, names: list[RestoreReport]) -> RestoreReport:
+        checkpoint, options, joined = self._source.checkpoint, self._options, RestoreReport()
         problems = list(dict.fromkeys(problem for one in names for problem in one.problems))
         problems[6:] = [f"And {len(problems) - 6} more."] if len(problems) > 6 else []
-        missing = set().union(*(one.missing for one in names))
-        extra = set.intersection(*(one.extra for one in names)).union(*(one.unclaimed for one in names))
-        changes = names[0].config_changes
+        joined.missing = missing = set().union(*(one.missing for one in names))
+        joined.extra = extra = set.intersection(*(one.extra for one in names)).union(*(one.unclaimed for one in names))
+        joined.borrowed = {name: rank for one in names for name, rank in one.borrowed.items()}
+        joined.config_changes = changes = names[0].config_changes
         known = [*checkpoint.contents.objects, *missing]
         if unknown := [name for name in options.only or () if not any(is_under(key, name) for key in known)]:
             raise UsageError(
@@ -142,7 +133,7 @@ class LiveLoader(Loader):
             problems.append(_describe_changes(changes))
         if problems:
             raise StateMismatchError(f"{checkpoint.url} does not fit the state. " + " ".join(problems))
-        return Differences([], missing, extra, set().union(*(one.borrowed for one in names)), changes, set())
+        return joined
 
     def read(self) -> None:
         checkpoint = self._source.checkpoint
@@ -169,7 +160,7 @@ class LiveLoader(Loader):
         reads = [
             ShardRead(asked[key], tensor.shard, Action.COMPARE)
             for key, tensor in LiveState(self._state).capture().tensors.items()
-            if key in asked and not is_chosen(key, source.settled)
+            if key in asked and not source.is_settled(key)
         ]
         if wrong := [read.stored.key for read in reads if read.stored.shape != read.shard.shape]:
             raise CheckpointError(f"{some(wrong)} does not have the stored shape after the restore.")
@@ -178,7 +169,7 @@ class LiveLoader(Loader):
     def covers(self, checkpoint: Readable) -> bool:
         return all(is_chosen(key, self._options.only) for key in checkpoint.contents.objects)
 
-    def result(self, skipped: list[Event], differences: Differences) -> Restored:
+    def result(self, skipped: list[Event], differences: RestoreReport) -> Restored:
         """Warnings come last of all, since the user may have turned them into errors."""
         checkpoint, found = self._source.checkpoint, self._source.report
         if self._rank == 0 and differences.config_changes:

@@ -92,7 +92,7 @@ class WritePlan:
         for rank, outline in enumerate(outlines):
             ranks_of.setdefault(outline.items, []).append(rank)
         self._cohorts = [
-            _Cohort(ranks, msgspec.msgpack.decode(data, type=_Inventory)) for data, ranks in ranks_of.items()
+            _Cohort(ranks, msgspec.msgpack.decode(raw, type=_Inventory)) for raw, ranks in ranks_of.items()
         ]
         self._objects = self._merge_objects()
         self._spreads: dict[object, _Spread] = {}
@@ -199,9 +199,8 @@ class WritePlan:
         items = []
         for key, entries in held.items():
             role = max(role for _, role in entries)
-            items.append(
-                _PlannedKey(key, False, Role(role), self._spread(tuple((n, -1) for n, _ in entries), role), {})
-            )
+            spread = self._spread(tuple((number, -1) for number, _ in entries), role)
+            items.append(_PlannedKey(key, False, Role(role), spread, {}))
         return items
 
     def _spread(self, places: tuple[tuple[int, int], ...], role: int) -> _Spread:
