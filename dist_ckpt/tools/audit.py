@@ -22,7 +22,7 @@ from dist_ckpt.storage import Store
 
 
 @dataclass
-class NonFinite:
+class NonFiniteCount:
     tensor: str
     rank: int | None  # set where the tensor differs between ranks
     nan: int = 0
@@ -35,7 +35,7 @@ class Verdict:
     location: str
     bytes: int | None = None
     damage: list[Damage] = field(default_factory=list)
-    non_finite: list[NonFinite] | None = None  # None unless they were looked for
+    non_finite: list[NonFiniteCount] | None = None  # None unless they were looked for
     unreadable: str | None = None
 
 
@@ -83,16 +83,16 @@ def _audit(
     return verdict
 
 
-def _find_non_finite(checkpoint: Checkpoint, meter: Meter) -> list[NonFinite]:
+def _find_non_finite(checkpoint: Checkpoint, meter: Meter) -> list[NonFiniteCount]:
     tensors = [tensor for tensor in checkpoint.all_tensors() if "float" in tensor.dtype or "complex" in tensor.dtype]
-    found: dict[int, NonFinite] = {}
+    found: dict[int, NonFiniteCount] = {}
     with meter(f"Scanning step {checkpoint.summary.step}", sum(tensor.size for tensor in tensors)) as progress:
         for index, tensor, data in read_boxes(checkpoint, tensors):
             numbers = as_numbers(data, tensor.dtype)
             bad = 0 if numbers is None else numbers.size - int(np.count_nonzero(np.isfinite(numbers)))
             if numbers is not None and bad:
                 rank = tensor.owners[0] if checkpoint.tensor_sources(tensor.key) else None
-                counts, nan = found.setdefault(index, NonFinite(tensor.key, rank)), int(np.isnan(numbers).sum())
+                counts, nan = found.setdefault(index, NonFiniteCount(tensor.key, rank)), int(np.isnan(numbers).sum())
                 counts.nan += nan
                 counts.inf += bad - nan
             progress(len(data))
