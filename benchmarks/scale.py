@@ -82,7 +82,7 @@ def simulate(root, world_size, repeats):
         started = time.perf_counter()
         reports = [pickle.loads(pickle.dumps(report)) for report in reports]
         coordinator.commit(attempt, plan.contents(division, [shared]), reports, planned)
-        coordinator.tidy()
+        coordinator.housekeeper.tidy()
         times.append(deciding + time.perf_counter() - started)
     smaller = world_size * 3 // 4
     capture, started = _capture(smaller // 2, smaller), time.perf_counter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -12,6 +13,7 @@ from dist_ckpt.events import Event, Reporter
 from dist_ckpt.protocol.group import require_same
 from dist_ckpt.protocol.job import Job
 from dist_ckpt.protocol.milestone import MilestoneCall
+from dist_ckpt.protocol.restore import Restore
 from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run.retention import Best
 from dist_ckpt.run.view import parse_which
@@ -21,6 +23,7 @@ from dist_ckpt.schedule.scheduler import Scheduler
 from dist_ckpt.state.live import LiveState
 from dist_ckpt.storage import Location
 from dist_ckpt.transfer.gloo import GlooGroup
+from dist_ckpt.transfer.interrupts import Guard
 from dist_ckpt.transfer.loading import LiveLoader, Restored, RestoreOptions
 from dist_ckpt.transfer.milestone import Files, Milestone, UserWork, decode_results
 from dist_ckpt.transfer.saving import LiveShard
@@ -102,6 +105,7 @@ class Checkpointer:
             shard, report = LiveShard(state, group.rank, self._snapshot), Reporter(on_event, logs=group.rank == 0)
             self._job = Job(self._settings, group, background, shard, report)
             on_failure.pop_all()
+        self._group, self._guard = group, Guard(group, background, self._job.in_flight, self._snapshot, timeout)
         self._scheduler = Scheduler(self._job, self._policy, self._notice)
 
     def __enter__(self) -> Checkpointer:
@@ -110,21 +114,26 @@ class Checkpointer:
             self._scheduler.watch()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            with contextlib.closing(self._scheduler):
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *rest: object) -> None:
+        with contextlib.closing(self._scheduler):
+            if kind is None:
+                self._guard.run("close", self._job.close)
+            else:
+                self._leave(error)
                 self._job.abandon()
 
     def close(self) -> None:
         """Waits for the save in flight and the last backup, and then releases everything. It never saves.
 
+        While an exception is being handled, as in a `finally` clause, it does not wait for the other ranks.
+
         Raises:
+            UsageError: Another rank is in a different call.
             CheckpointError: The save in flight failed.
         """
-        with contextlib.closing(self._scheduler):
-            self._job.close()
+        if (error := sys.exc_info()[1]) is not None:
+            self._leave(error)
+        self.__exit__(None)
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> str:
         """Saves the state, and returns once the checkpoint is committed. Call it after `optimizer.step()`.
@@ -149,7 +158,7 @@ class Checkpointer:
         Example:
             ckpt.save(step, metrics={"loss": loss})
         """
-        return self._job.save(self._job.meet("save", step), metrics)
+        return self._guard.run("save", lambda: self._job.save(self._job.meet("save", step), metrics))
 
     def save_async(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> Future[str]:
         """Copies the state to host memory, and writes it in the background while training goes on.
@@ -172,15 +181,15 @@ class Checkpointer:
             train_one_step()
             ckpt.wait()
         """
-        return self._job.save_async(self._job.meet("save", step), metrics)
+        return self._guard.run("save_async", lambda: self._job.save_async(self._job.meet("save", step), metrics))
 
     def wait(self) -> None:
-        """Waits for the save in flight, if there is one.
+        """Waits for the save in flight, if there is one. Unlike the other calls, it may be made on some ranks only.
 
         Raises:
             CheckpointError: That save failed.
         """
-        self._job.in_flight.collect()
+        self._job.in_flight.wait()
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
         """Starts a background save if one is due. Call it after every optimizer step.
@@ -202,7 +211,7 @@ class Checkpointer:
             optimizer.step()
             ckpt.maybe_save(step)
         """
-        return self._scheduler.maybe_save(step, metrics)
+        return self._guard.run("maybe_save", lambda: self._scheduler.maybe_save(step, metrics))
 
     def restore(
         self,
@@ -249,12 +258,18 @@ class Checkpointer:
             if ckpt.restore() is None:
                 ckpt.restore("best", source="runs/pretrained", only="model")
         """
-        self._job.meet("restore", 0)
+        # A bad argument is raised before the ranks meet, or it would leave the others in a collective.
         options = RestoreOptions.of(
             only, rng, allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory
         )
         loader = LiveLoader(self._state, options, self._settings.config, self._job.group, self._snapshot)
-        done = self._job.restore(loader, parse_which(which), self._settings.open_source(source))
+        wanted, store = parse_which(which), self._settings.open_source(source)
+
+        def restore() -> Restore | None:
+            self._job.meet("restore", 0)
+            return self._job.restore(loader, wanted, store)
+
+        done = self._guard.run("restore", restore)
         return loader.result(done.skipped, done.differences) if done else None
 
     def milestone(
@@ -290,9 +305,15 @@ class Checkpointer:
         Example:
             done = ckpt.milestone("eval", step, range(len(dataset)), lambda indices: [score(i) for i in indices])
         """
-        call = MilestoneCall(name, self._job.meet("milestone", step), UserWork(items, work, files), provenance)
-        results, stored, reused = self._job.milestone(call)
+        job, user = self._job, UserWork(items, work, files)
+        results, stored, reused = self._guard.run(
+            "milestone", lambda: job.milestone(MilestoneCall(name, job.meet("milestone", step), user, provenance))
+        )
         return Milestone(decode_results(results), stored, reused)
+
+    def _leave(self, error: BaseException | None) -> None:
+        is_news = error is not None and not isinstance(error, SystemExit)
+        self._group.leave(f"left the job with {error!r}" if is_news else None)
 
     def _configure(self, arguments: dict[str, Any]) -> str:
         """Returns what must be the same on all ranks."""

@@ -39,6 +39,20 @@ class UsageError(CheckpointError, ValueError):
     """
 
 
+class DivergedError(UsageError):
+    """A run and its backup hold histories that have parted, and only you can say which one counts.
+
+    Both were trained on, and neither job knew of the other's checkpoints. The message names the newest checkpoint of
+    each. Nothing has been changed or deleted.
+
+    Example:
+        try:
+            ckpt.restore()
+        except DivergedError:
+            ckpt.restore(source="s3://bucket/run/step-00009000-g2-7")  # the next save supersedes the other history
+    """
+
+
 class CheckpointNotFoundError(CheckpointError):
     """The checkpoint that was asked for does not exist.
 
@@ -177,6 +191,8 @@ class StorageError(CheckpointError):
         except StorageError as error:
             print(f"Training goes on without a checkpoint of step {step}: {error}")
     """
+
+    is_full = False  # whether the cause is a lack of space
 
 
 class MissingFileError(StorageError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -16,19 +17,24 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _idle: list[queue.SimpleQueue[Any]] = []
+_busy: dict[Future[Any], tuple[int, float]] = {}  # for each running call, the thread that started it, and when
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_busy.clear)
 
 
 def _serve(inbox: queue.SimpleQueue[Any]) -> None:
     while True:
         function, future = inbox.get()
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             outcome, finish = function(), future.set_result
         except BaseException as error:
             outcome, finish = error, future.set_exception
         del function
-        _idle.append(inbox)
+        _busy.pop(future, None)
         finish(outcome)
+        _idle.append(inbox)  # only now: an interrupted caller may have left the future locked
         del outcome, finish, future  # an idle thread must not keep buffers alive
 
 
@@ -40,8 +46,21 @@ def start(function: Callable[[], R]) -> Future[R]:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="dist_ckpt", daemon=True).start()
     future: Future[R] = Future()
-    inbox.put((function, future))
+    try:
+        _busy[future] = threading.get_ident(), time.monotonic()
+        inbox.put((function, future))
+    except BaseException:  # an interrupt, before or after the put
+        if future.cancel():
+            _busy.pop(future, None)
+        raise
     return future
+
+
+def join(since: float, timeout: float) -> None:
+    """Wait for the calls that this thread has started since a time. An interrupt leaves them running."""
+    me, deadline = threading.get_ident(), time.monotonic() + timeout
+    while time.monotonic() < deadline and any(who == me and when >= since for who, when in _busy.copy().values()):
+        time.sleep(0.002)
 
 
 def map_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
@@ -63,8 +82,8 @@ def map_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -
                 waiting.clear()
                 raise
 
-    futures = [start(drain) for _ in range(min(workers, len(items)))]
     try:
+        futures = [start(drain) for _ in range(min(workers, len(items)))]
         wait(futures)
     finally:
         waiting.clear()

@@ -116,6 +116,53 @@ def test_workers_survive_the_signal_and_end_with_their_trainer(run, loader, sent
     assert committed_steps(run) == [1]
 
 
+def test_workers_survive_a_group_signal_from_the_trainer_s_multiprocessing_parent(run):
+    def train(pipe):
+        os.setpgid(0, 0)
+        with Checkpointer(run, tiny_state(), every_steps=100) as ckpt:
+            batches = iter(torch.utils.data.DataLoader(Samples(), num_workers=1, prefetch_factor=1))
+            next(batches)
+            pipe.send("ready")
+            pipe.recv()
+            time.sleep(0.2)
+            for _ in range(3):
+                next(batches)
+            ckpt.maybe_save(1)
+
+    def job(rank):
+        ours, theirs = multiprocessing.Pipe()
+        trainer = multiprocessing.get_context("fork").Process(target=train, args=(theirs,))
+        trainer.start()
+        ours.recv()
+        os.killpg(trainer.pid, signal.SIGTERM)
+        ours.send("sent")
+        trainer.join()
+        return trainer.exitcode
+
+    assert run_ranks(1, job) == [75]
+
+
+def test_a_signal_is_answered_once_by_the_next_checkpointer_and_not_by_a_child(tmp_path):
+    def phase(name):
+        with Checkpointer(tmp_path / name, tiny_state(), every_steps=100) as ckpt:
+            return until_preempted(ckpt, [1, 2, 3]), until_preempted(ckpt, [4, 5, 6])
+
+    def job(rank):
+        with Checkpointer(tmp_path / "first", tiny_state(), every_steps=100) as ckpt:
+            ckpt.maybe_save(1)
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+        if dist.get_world_size() == 1:
+            if (child := os.fork()) == 0:
+                os._exit(phase("child") != (None, None))
+            assert os.waitpid(child, 0)[1] == 0
+        return phase("second"), phase("third")
+
+    assert run_ranks(1, job) == [((1, None), (None, None))]
+    tmp_path /= "three"
+    assert set(run_ranks(3, job)) in [{((step, None), (None, None))} for step in (1, 2)]
+
+
 def test_the_users_handlers_are_chained_and_put_back(run):
     def job(rank):
         calls = []
@@ -209,6 +256,18 @@ def test_a_notice_stops_the_job_and_not_its_restart(run, cloud):
             ckpt.restore()
             assert until_preempted(ckpt, range(4, 7), show_at_three) is None
     assert committed_steps(run) == [3]
+
+
+def test_a_notice_that_came_too_late_for_one_checkpointer_stops_the_next(run):
+    def job(rank):
+        with service("gcp") as server:
+            with Checkpointer(run, tiny_state(), every_steps=100, notice=server.notice):
+                server.shown = True
+                after_some_polls(server)
+            with Checkpointer(run, tiny_state(), notice=server.notice) as ckpt:
+                return until_preempted(ckpt, [1, 2])
+
+    assert run_ranks(1, job) == [1]
 
 
 def test_an_old_notice_is_ignored_although_the_service_was_down_at_the_start(run, caplog):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import msgspec
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError
-from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, unseal
-from dist_ckpt.format.manifest import Lineage
+from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, read_twice, unseal
+from dist_ckpt.format.manifest import Ancestry, Lineage
 from dist_ckpt.format.names import generation_path
 from dist_ckpt.storage import Store
 
@@ -15,11 +15,12 @@ class Claim(msgspec.Struct, frozen=True):
     job_id: str
     run_id: str
     lineage: Lineage  # also in the job's manifests; this copy serves when the latest manifest is damaged
+    ancestry: Ancestry | None = None
 
 
 def read_claim(run: Store, generation: int) -> Claim | None:
     path = generation_path(generation)
     try:
-        return unseal(run.read(path, MAX_DOCUMENT_BYTES), Claim, run.url_of(path))
+        return read_twice(lambda: unseal(run.read(path, MAX_DOCUMENT_BYTES), Claim, run.url_of(path)))
     except (MissingFileError, CorruptCheckpointError):
         return None

@@ -23,6 +23,21 @@ Metric = float | int | str | bool | None
 
 # For each generation that a checkpoint descends from, the last attempt that it descends from.
 Lineage = tuple[tuple[Count, Count], ...]
+# A generation, its last attempt that counts, and its job's tag.
+Stretch = tuple[Count, Count, str]
+
+
+def job_tag(job_id: str) -> str:
+    return job_id[:12]
+
+
+class Ancestry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What tells two histories apart when they are in two stores."""
+
+    jobs: tuple[str, ...] = ()  # the tag of each generation in the lineage
+    superseded: tuple[Stretch, ...] = ()  # what this history has seen, and does not descend from
+    contenders: tuple[Stretch, ...] = ()  # single checkpoints among those that may still be its best
+    forks: tuple[tuple[int, str], ...] = ()  # a name for each time that it went back to a step on purpose
 
 
 class BestRule(msgspec.Struct, frozen=True):
@@ -57,10 +72,16 @@ class Summary(msgspec.Struct, frozen=True):
     stored_metrics: dict[str, Metric | _NonFinite] = msgspec.field(default_factory=dict, name="metrics")
     best_rule: BestRule | None = None
     best_value: float | None = None
+    best_folder: str | None = None
+    ancestry: Ancestry | None = None
 
     @property
     def id(self) -> CheckpointId:
         return CheckpointId(self.generation, self.attempt, self.step)
+
+    @property
+    def job(self) -> str:
+        return job_tag(self.job_id)
 
     @property
     def metrics(self) -> dict[str, Metric]:

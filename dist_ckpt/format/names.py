@@ -10,6 +10,8 @@ from dist_ckpt.storage.local import final_name
 
 MANIFEST = "manifest.json"
 GENERATIONS = "generations"
+FENCE = "fence"
+HAS_COMMITTED = "committed"  # in the fence's folder
 PINS = "pins"
 MILESTONES = "milestones"
 
@@ -46,6 +48,10 @@ def shard_name(rank: int, number: int) -> str:
 
 def generation_path(generation: int) -> str:
     return f"{GENERATIONS}/{generation:06d}"
+
+
+def fence_path(generation: int) -> str:
+    return f"{FENCE}/{generation:06d}"
 
 
 def is_own_file(name: str) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
 from dist_ckpt.events import Event
 from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.places import Places, is_same_folder
 from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import Places, Search
+from dist_ckpt.run.search import Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.verify import verify
 
@@ -50,13 +51,16 @@ def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, a
     if run.is_one_checkpoint():
         raise UsageError(f"{run.url} is one checkpoint. Give the run's folder, and choose the checkpoint with --step.")
     places = Places(run, backup)
+    if places.backup and is_same_folder(run.store, places.backup.store):
+        raise UsageError(f"--backup is {run.url} under another name. A backup must be in another location.")
     after = places.highest_generation() if again else 0
     handoff = Handoff(run.url, False, step=step, after_generation=after, backup=backup.url if backup else None)
-    pending = handoff.pending_step(places.view().head)
+    pending = handoff.pending_step([place.view() for place in places.runs])
     search = Search(places, "latest" if pending is None else pending)
     while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
         search.reject(CorruptCheckpointError(str(damage[0])))
     if checkpoint is None:
+        places.require_new()
         if step is not None or not allow_empty:
             hint = "." if step is not None else ", or pass --allow-empty to start a new run there."
             raise CheckpointNotFoundError(f"There is no checkpoint in {run.url}. Check the location{hint}")

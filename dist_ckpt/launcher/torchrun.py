@@ -17,8 +17,9 @@ import msgspec
 from dist_ckpt.errors import EXIT_PREEMPTED
 from dist_ckpt.run.handoff import Handoff
 
-# -P keeps a file such as logging.py in the job's folder from replacing one of torchrun's imports.
-_TORCHRUN = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "torch.distributed.run"]
+_AGENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agent.py")
+# -P keeps the files beside it from replacing one of torchrun's imports.
+_TORCHRUN = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), _AGENT]
 
 _DEFAULTS = {
     # With a shared store, restarted workers read the addresses of the workers before them, and fail to connect.

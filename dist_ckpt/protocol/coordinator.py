@@ -3,86 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from dist_ckpt.errors import CheckpointError, FencedError, StorageError, UsageError
+from dist_ckpt.errors import FencedError, StorageError, UsageError
 from dist_ckpt.events import Reporter, log
 from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import seal
 from dist_ckpt.format.manifest import Contents, Manifest, Metric, Provenance, Summary, store_metrics
 from dist_ckpt.format.names import CheckpointId
-from dist_ckpt.format.tree import Tree
+from dist_ckpt.protocol.housekeeping import Housekeeper
 from dist_ckpt.protocol.metrics import plain_metrics
 from dist_ckpt.protocol.settings import Settings
-from dist_ckpt.run import commit, milestones
+from dist_ckpt.run import commit
 from dist_ckpt.run.branch import Branch
 from dist_ckpt.run.commit import Attempt, ShardReport
-from dist_ckpt.run.lease import Lease, check_fence
-from dist_ckpt.run.retention import Keep, apply_retention
+from dist_ckpt.run.generations import note_commit
+from dist_ckpt.run.lease import Held, Lease
+from dist_ckpt.run.places import BACKUP_PROBE_SECONDS, Places, require_same_run, require_two_places
 from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import BACKUP_PROBE_SECONDS
-from dist_ckpt.storage import Store
-
-_CLEANUP_SECONDS = 3.0
+from dist_ckpt.run.view import ALL, RunView
 
 
 class Coordinator:
     """Every rank has one, so that all can name the same step, but only the leader's is ever called."""
 
     def __init__(self, settings: Settings, report: Reporter) -> None:
-        self.run = Run(settings.store)
-        self.lease, self.branch = Lease(self.run), Branch(settings.best_rule)
-        self._settings, self._report = settings, report
-        self._backup = Run(settings.backup.with_deadline(BACKUP_PROBE_SECONDS)) if settings.backup else None
-        self._missed_backup = False
-        self._provenance = Provenance()
+        self.settings, self.run = settings, Run(settings.store)
+        self.backup = Run(settings.backup.with_deadline(BACKUP_PROBE_SECONDS)) if settings.backup else None
+        self.lease = Lease(self.run.store, self.backup.store if self.backup else None)
+        self.branch = Branch(settings.best_rule)
+        self.housekeeper = Housekeeper(self.run, settings.keep, self.lease, self.branch, report)
+        self.provenance = Provenance()
+        self._backup_seen: RunView | None = None
+        self._restore_missed_backup = self._needs_generation = self._has_committed = False
         self._attempts = 0
         self._metrics: dict[str, Metric] = {}  # of the attempt under way
-        self._unsettled: set[CheckpointId] = set()  # manifests that may yet appear
+        if settings.start_over:
+            self.branch.line, self.branch.has_gone_back = self.branch.line.forked(-1, self.run.runtime.token(4)), True
 
-    def open(self) -> None:
-        self._provenance = self._settings.provenance()  # the git commit may move on before the first save
+    def open(self) -> str:
+        """Returns the job's id."""
+        self.provenance = self.settings.provenance()  # the git commit may move on before the first save
         self.run.is_one_checkpoint()  # refuses places that only look like an empty run
-        self.lease.generation = self.run.highest_generation()
-        try:
-            self.lease.generation = max(self.lease.generation, self._backup.highest_generation() if self._backup else 0)
-        except StorageError:  # a backup never stops training; restore() reports it
-            self._missed_backup = True
+        self.lease.note(self.run.store)
+        if self.backup is not None:
+            with contextlib.suppress(StorageError):  # a backup never stops training; restore() reports it
+                if self.backup.is_one_checkpoint():
+                    raise UsageError(f"{self.backup.url} is one checkpoint. Give a run's folder as backup_to.")
+                self.lease.note(self.backup.store)
+                self._backup_seen = self.backup.view()
+        return self.lease.job_id
 
-    def continue_from(self, summary: Summary | None, rollback: int | None = None) -> None:
+    def places(self) -> Places:
+        backup = self.settings.backup
+        return Places(Run(self.settings.store), Run(backup) if backup else None, self._backup_seen)
+
+    def continue_from(self, summary: Summary | None, places: Places | None = None, *, on_purpose: bool = False) -> None:
         """Note a full restore. Going back within a job starts a new generation, which records the branch."""
-        if summary != self.branch.head or self._unsettled:
-            self.lease.claim = None
-        self.branch.continue_from(summary, rollback)
+        self._needs_generation |= summary != self.branch.head
+        self.branch.continue_from(summary, self.run.runtime.token(4) if on_purpose else None)
+        self._restore_missed_backup = places is not None and places.outage is not None
+        for view in places.views if places else ():
+            self.branch.see(view)
 
-    def claim(self) -> Claim:
-        lease, head = self.lease, self.branch.head
-        if lease.claim is None:
-            # The checks come first, so that a script that may not save fences nobody.
-            latest = self._check_may_save()
-            previous = head or latest or read_claim(self.run.store, lease.generation)
-            if self._missed_backup and head and head.generation > self.run.highest_generation():
-                lease.generation = head.generation  # from a backup that was out of reach when the job began
-            lease.take(Claim(lease.job_id, previous.run_id if previous else lease.job_id, self.branch.line.lineage))
-            self._attempts = 0
-            if latest and latest.id not in self.branch.line:
-                log.warning(
-                    "This job goes on from %s, so its saves will supersede %s.",
-                    f"step {head.step}" if head else "the beginning",
-                    self.run.store.url_of(latest.id.folder),
-                )
-        assert lease.claim is not None
-        return lease.claim
+    def claim(self) -> Held:
+        if self.lease.held is None or self._needs_generation or self.lease.needs_renewal:
+            self._take_over()
+        assert self.lease.held is not None
+        return self.lease.held
 
     def improves(self, metrics: object) -> bool | None:
         return self.branch.improves(plain_metrics(metrics))
 
     def begin(self, step: int, metrics: object = None) -> Attempt:
         self._metrics = plain_metrics(metrics)
-        job_id = self.claim().job_id
+        return self.begin_again(step)
+
+    def begin_again(self, step: int) -> Attempt:
+        generation, claim = self.claim()
         self._attempts += 1
-        return Attempt(CheckpointId(self.lease.generation, self._attempts, step), job_id)
+        found = CheckpointId(generation, self._attempts, step)
+        return Attempt(found, claim.job_id, self.housekeeper.begin(found))
 
     def commit(
         self, attempt: Attempt, contents: Contents, reports: Sequence[ShardReport], planned_bytes: Sequence[int]
@@ -90,13 +91,15 @@ class Coordinator:
         folder = self.run.store.child(attempt.id.folder)
         commit.check_reports(folder, attempt.id, reports, planned_bytes)
         summary, receipts = self._summary(attempt.id, reports), [report.checksum for report in reports]
-        manifest = seal(Manifest(summary, contents, receipts, self._settings.config, self._provenance))
+        manifest = seal(Manifest(summary, contents, receipts, self.settings.config, self.provenance))
         self.lease.check()
-        self._unsettled.add(attempt.id)
+        # If this fails, the manifest may still appear at any time. A new generation then leaves it off the line.
+        self._needs_generation = True
+        self.housekeeper.unsettled.add(attempt.id)
         commit.publish(folder, manifest)
-        self._unsettled.clear()  # whatever became of earlier attempts, this one supersedes them
-        self.run.remember(summary)
-        self.branch.head = summary
+        self.branch.advance(summary)
+        self._needs_generation = False
+        self.housekeeper.committed(summary)
         try:
             # A successor may have chosen its starting point before this commit, so it must not be acknowledged.
             self.lease.check()
@@ -104,55 +107,106 @@ class Coordinator:
             with contextlib.suppress(StorageError):
                 commit.withdraw_if_swept(folder, reports)
             raise
+        self.housekeeper.acknowledged(summary)
+        if not self._has_committed:
+            with contextlib.suppress(StorageError):
+                note_commit(self.run.store)
+                self._has_committed = True
         return summary
 
-    def tidy(self) -> None:
-        """Apply retention after a commit. Whatever goes wrong, the commit stands."""
-        try:
-            failures = self._retain(self.run, self._settings.keep)
-        except FencedError:
-            return
-        except CheckpointError as error:
-            failures = [StorageError(str(error))]
-        for failure in failures:
-            log.warning("An old checkpoint could not be deleted; trying again after the next save. %s", failure)
+    def require_may_write(self) -> tuple[RunView, RunView | None]:
+        """Refuse a job that has not said how it relates to what is there. Returns a view of each place."""
+        ours, theirs = self.run.view(), None
+        if ours.is_one_checkpoint:
+            raise UsageError(
+                f"{self.run.url} is one checkpoint, not a run, and is never written to. "
+                "Give a new location, and load this one with restore(source=...)."
+            )
+        if self.backup is not None:
+            with contextlib.suppress(StorageError):
+                theirs = self.backup.view()
+                require_same_run(ours, theirs)
+        if self.branch.has_restored or self.settings.start_over or self._has_committed:
+            return ours, theirs
+        if ours.commits or (theirs and theirs.commits):
+            self.lease.note(self.run.store)  # they may be a rival's, from after this job began
+            raise UsageError(
+                f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
+                "before saving, choose another location, or pass start_over=True to begin a new history here."
+            )
+        Places(self.run, self.backup if theirs else None).require_new()
+        self._restore_missed_backup = theirs is None
+        return ours, theirs
 
-    def after_failure(self) -> None:
-        """Give back the space of attempts that failed, so that a full disk can take the next save.
-
-        Raises `FencedError` if the true cause was a successor that swept this job's files.
-        """
-        with contextlib.suppress(StorageError):
-            run = self.run.with_deadline(_CLEANUP_SECONDS)
-            self.lease.check_owner(run)
-            self._retain(run, Keep())
-            # The last commit's retention may have been cut short. On a disk with room for just one more checkpoint,
-            # no save would ever succeed and finish it.
-            if self.branch.head and not self._unsettled and self.branch.head == run.view().head:
-                self._retain(run, self._settings.keep)
-
-    def find_milestone(self, name: str, step: int) -> tuple[Store, milestones.Record] | None:
-        found = milestones.find_milestone(self.run.store, name, step, self.branch.line)
-        if found is None and self._backup is not None:
+    def _take_over(self) -> None:
+        """The checks come first, so that a script that may not save fences nobody."""
+        lease, branch, self._needs_generation = self.lease, self.branch, True
+        ours, theirs = self.require_may_write()
+        if (
+            theirs
+            and self._restore_missed_backup
+            and theirs.tip
+            and not branch.line.has_seen(theirs.tip.id, theirs.tip.job)
+        ):
+            theirs = None  # this job has not chosen to supersede that, so the backup's thread will report it
+        if self.backup and theirs:
             try:
-                found = milestones.find_milestone(self._backup.store, name, step, self.branch.line)
-            except StorageError as error:
-                log.warning("The backup could not be searched for the milestone %r. %s", name, error)
-        return found
+                require_two_places(self.run.store, self.backup.store)
+                lease.note(self.backup.store)
+            except StorageError:
+                theirs = None
+        views = [ours, theirs] if theirs else [ours]
+        self._inherit([view.head for view in views if view.head])
+        for view in views:
+            branch.see(view)
+        lease.take(
+            Claim(lease.job_id, self._run_id(views), *branch.line.record()), self.housekeeper.make_room_for_claim
+        )
+        self._attempts = 0
+        self._supersede(register=theirs is not None)
+        self._needs_generation = False
 
-    def commit_milestone(
-        self, name: str, step: int, results: list[Tree], files: Mapping[str, bytes], notes: dict[str, Any] | None
-    ) -> tuple[Store, milestones.Record]:
-        check_fence(self.run, self.lease.generation)
-        after = self.branch.head.id.folder if self.branch.head else None
-        record = milestones.Record(name, step, after, self.run.runtime.time(), results, {}, notes, self._provenance)
-        return milestones.commit_milestone(self.run.store, record, files), record
+    def _inherit(self, heads: list[Summary]) -> None:
+        branch, latest = self.branch, max(heads, key=lambda head: head.id, default=None)
+        if latest is None:
+            return
+        if branch.head is not None or not self.settings.start_over:
+            branch.inherit(latest, self.run.url)
+        if not branch.line.includes(latest.id, latest.job):
+            log.warning(
+                "This job goes on from %s, so its saves will supersede %s.",
+                f"step {branch.head.step}" if branch.head else "the beginning",
+                self.run.store.url_of(latest.id.folder),
+            )
 
-    def _retain(self, run: Run, keep: Keep) -> list[StorageError]:
-        return apply_retention(run, keep, self._report, self.lease.generation, self._unsettled)
+    def _run_id(self, views: list[RunView]) -> str:
+        """A job that began a moment earlier may yet commit, so its claim counts too."""
+        known = self.branch.head or next((view.head for view in views if view.head), None)
+        for place in [self.run, self.backup][: len(views)] if known is None else ():
+            if place and (claim := read_claim(place.store, self.lease.generation - (self.lease.held is None))):
+                return claim.run_id
+        return known.run_id if known else self.lease.job_id
+
+    def _supersede(self, *, register: bool) -> None:
+        """Now that earlier jobs are fenced, take note of all that they have left."""
+        branch = self.branch
+        views = [branch.take_over(self.run)]
+        if register and self.backup:
+            with contextlib.suppress(StorageError):  # the backup's thread tries again
+                self.lease.register()
+                if not self._restore_missed_backup:
+                    views.append(branch.take_over(self.backup))
+        if branch.needs_ranking(views):
+            whole = [self.run.view(ALL)]
+            if self.backup and views[1:]:
+                with contextlib.suppress(StorageError):
+                    whole.append(self.backup.view(ALL))
+            branch.rank(whole, is_complete=len(whole) == len(self.settings.stores))
 
     def _summary(self, found: CheckpointId, reports: Sequence[ShardReport]) -> Summary:
-        claim, branch = self.claim(), self.branch
+        assert self.lease.held is not None
+        claim, branch = self.lease.held.claim, self.branch
+        (lineage, ancestry), best = branch.line.record(found.generation), branch.best_with(found, self._metrics)
         return Summary(
             step=found.step,
             generation=found.generation,
@@ -162,31 +216,11 @@ class Coordinator:
             job_id=claim.job_id,
             created=self.run.runtime.time(),
             bytes=sum(sum(report.files.values()) for report in reports),
-            lineage=claim.lineage,
+            lineage=lineage,
             rollback=branch.rollback,
             stored_metrics=store_metrics(self._metrics),
             best_rule=branch.best_rule,
-            best_value=branch.best_value_with(self._metrics),
+            best_value=best.value if best else None,
+            best_folder=best.id.folder if best and best.id else None,
+            ancestry=ancestry,
         )
-
-    def _check_may_save(self) -> Summary | None:
-        view = self.run.view()
-        if view.is_one_checkpoint:
-            raise UsageError(
-                f"{self.run.url} is one checkpoint, not a run, and is never written to. "
-                "Give a new location, and load this one with restore(source=...)."
-            )
-        if self._backup is not None and not self._missed_backup:
-            with contextlib.suppress(StorageError):
-                view = view.with_backup(self._backup.view())
-        if self._settings.start_over and self.branch.head is None:
-            return view.head
-        if view.commits and not self.branch.has_restored:
-            check_fence(self.run, self.lease.generation)  # they may be a rival's, from after this job began
-            raise UsageError(
-                f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
-                "before saving, choose another location, or pass start_over=True to begin a new history here."
-            )
-        if view.head and view.head.best_rule:
-            self.branch.inherit_rule(view.head.best_rule, self.run.url)
-        return view.head

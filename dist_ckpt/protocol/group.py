@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dist_ckpt import errors
-from dist_ckpt.errors import CheckpointError, StepMismatchError, UsageError, some
+from dist_ckpt.errors import CheckpointError, RankLostError, StepMismatchError, UsageError, some
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-CALLS = ("save", "maybe_save", "restore", "milestone")
+CALLS = ("save", "maybe_save", "restore", "milestone", "close", "repeat")  # the last is a maybe_save that does nothing
 # When ranks fail differently. Damage comes last, since it alone leads to a fallback.
 _PRECEDENCE = {"PartialRestoreError": 0, "FencedError": 1, "CorruptCheckpointError": 3}
 
@@ -25,6 +25,7 @@ Ballot = Sequence[int]  # the index of a call, its step, and flags
 class _Failure(NamedTuple):
     kind: str
     message: str
+    is_full: bool = False
 
 
 class Vote:
@@ -39,12 +40,14 @@ class Vote:
         ballots, self._ballots = self._ballots, None
         if ballots is not None:
             calls, steps, flags = zip(*ballots(), strict=True)
-            if len(set(calls)) > 1:
-                raise UsageError(f"All ranks must make the same call: {by_rank([CALLS[c] + '()' for c in calls])}.")
-            if len(set(steps)) > 1:
+            names = [CALLS[call].replace("repeat", "maybe_save") + "()" for call in calls]
+            if len(set(names)) > 1:
+                raise UsageError(f"All ranks must make the same call: {by_rank(names)}.")
+            if len(set(zip(calls, steps, strict=True))) > 1:
+                notes = [" (no advance)" * (CALLS[call] == "repeat") for call in calls]
+                texts = [f"step {step}{note}" for step, note in zip(steps, notes, strict=True)]
                 raise StepMismatchError(
-                    f"Ranks passed different steps to {CALLS[calls[0]]}(): {by_rank([f'step {s}' for s in steps])}. "
-                    "Nothing was saved for them."
+                    f"Ranks passed different steps to {names[0]}: {by_rank(texts)}. Nothing was saved for them."
                 )
             self._flags = functools.reduce(operator.or_, flags)
         return self._flags
@@ -63,11 +66,20 @@ class Group(ABC):
     def decide(self, judge: Callable[[list[T]], R], work: Callable[..., T], *arguments: Any, slow: bool = False) -> R:
         """All ranks do the work, the leader judges their results, and all get its answer."""
         mine, cause = self._attempt(slow, work, *arguments)
-        results = self._gather(mine) if self.size > 1 else [mine]
-        answer = self._merge(results)
-        if self.rank == 0 and answer is None:
-            answer, cause = self._attempt(False, judge, results)
-        return self._announce(answer, cause)  # type: ignore[no-any-return]
+
+        def agree() -> Any:
+            results = self._gather(mine) if self.size > 1 else [mine]
+            answer, error = self._merge(results), cause
+            if self.rank == 0 and answer is None:
+                answer, error = self._attempt(False, judge, results)
+            return self._announce(answer, error)
+
+        # The user's code may have failed before a collective of its own, in which the others now wait for good.
+        # The outcome is an error whatever they say. That is not so after damage, which may lead to a fallback.
+        if cause is not None and self.size > 1 and not slow and mine.kind != "CorruptCheckpointError":
+            self._agree_briefly(agree, f"failed: {mine.message}")
+            raise _error_of(mine._replace(message=f"On rank {self.rank}: {mine.message}")) from cause
+        return agree()  # type: ignore[no-any-return]
 
     def gather(self, work: Callable[..., T], *arguments: Any, slow: bool = False) -> list[T]:
         """All ranks do the work. The leader gets their results, and the others an empty list."""
@@ -89,6 +101,11 @@ class Group(ABC):
         self.settle()
         self._last_vote = Vote(self._exchange((CALLS.index(call), step, flags)))
         return self._last_vote
+
+    def vote_to_close(self) -> None:
+        """Find out if a rank is in another call. One that is late or gone is no reason not to close."""
+        with contextlib.suppress(RankLostError):
+            self.vote("close", 0).count()
 
     def settle(self) -> None:
         """Count the vote that is still open, as must happen before any other message is sent."""
@@ -113,13 +130,17 @@ class Group(ABC):
     def _patience(self) -> contextlib.AbstractContextManager[None]:
         """While any rank is in this block, only true silence times out. All ranks leave it together."""
 
+    def _agree_briefly(self, agree: Callable[[], object], note: str) -> None:
+        """Run `agree`, which raises. If it takes long, this may return, and leave a note for the other ranks."""
+        agree()
+
     def _attempt(self, slow: bool, work: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
         self.settle()
         with self._patience() if slow and self.size > 1 else contextlib.nullcontext():
             try:
                 return work(*arguments), None
             except CheckpointError as error:
-                return _Failure(type(error).__name__, str(error)), error
+                return _Failure(type(error).__name__, str(error), getattr(error, "is_full", False)), error
             except Exception as error:
                 return _Failure("CheckpointError", repr(error)), error
 
@@ -127,7 +148,7 @@ class Group(ABC):
         if self.size > 1:
             answer = self._broadcast(answer)
         if isinstance(answer, _Failure):
-            raise getattr(errors, answer.kind, CheckpointError)(answer.message) from cause
+            raise _error_of(answer) from cause
         return answer
 
     def _merge(self, results: Sequence[Any]) -> _Failure | None:
@@ -137,7 +158,8 @@ class Group(ABC):
         kind = min((failure.kind for failure in failures.values()), key=lambda kind: _PRECEDENCE.get(kind, 2))
         groups = _grouped({rank: failure.message for rank, failure in failures.items()})
         rest = f" ({len(groups) - 3} more failures.)" if len(groups) > 3 else ""
-        return _Failure(kind, " ".join(f"On {ranks}: {text}" for text, ranks in groups[:3]) + rest)
+        message = " ".join(f"On {ranks}: {text}" for text, ranks in groups[:3]) + rest
+        return _Failure(kind, message, any(failure.is_full for failure in failures.values()))
 
 
 def require_same(rule: str) -> Callable[[Sequence[str]], None]:
@@ -148,6 +170,13 @@ def require_same(rule: str) -> Callable[[Sequence[str]], None]:
             raise UsageError(f"All ranks must {rule}: {by_rank(texts)}.")
 
     return judge
+
+
+def _error_of(failure: _Failure) -> Exception:
+    error: Exception = getattr(errors, failure.kind, CheckpointError)(failure.message)
+    if isinstance(error, errors.StorageError):
+        error.is_full = failure.is_full
+    return error
 
 
 def _nothing(*arguments: object) -> None:

@@ -7,8 +7,9 @@ import functools
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from dist_ckpt.errors import CheckpointError, PartialRestoreError, Preempted, UsageError, require_int
+from dist_ckpt.errors import CheckpointError, PartialRestoreError, Preempted, RankLostError, UsageError, require_int
 from dist_ckpt.events import Reporter, log
+from dist_ckpt.format.manifest import Summary, job_tag
 from dist_ckpt.protocol.background import BackgroundSave
 from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.group import Group
@@ -19,7 +20,7 @@ from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import Which
 from dist_ckpt.storage import Store
-from dist_ckpt.tiers.backup import Backup
+from dist_ckpt.tiers.backup import Backup, FollowingBackup, LeadingBackup
 from dist_ckpt.tiers.tier import Tier
 
 
@@ -40,12 +41,9 @@ class Job:
         self.anchor = Anchor(None, self.runtime.monotonic())
         self.is_closed = False
         self._background, self._shard, self._report = background, shard, report
-        self._backup: Backup | None = None
-        if settings.backup is not None:
-            tier = Tier(Run(settings.backup), settings.backup_keep)
-            self._backup = Backup(Run(settings.store), tier, report, group.rank, group.size)
-        self._has_claimed = self._is_partly_restored = self._was_preempted = False
-        group.on_leader(self.coordinator.open)
+        self._has_claimed = self._has_restored = self._is_partly_restored = self._was_preempted = False
+        self._evaluated: Summary | None = None  # see `MilestoneCall.run`
+        self._backup = self._open_backup(group.on_leader(self.coordinator.open))
         if settings.handoff:
             settings.handoff.note_preempted(None)
 
@@ -57,13 +55,16 @@ class Job:
         """Open a call: all ranks must be in it, at one step, with no save in flight."""
         self.require_open()
         step = require_int("step", step, 0)
-        self.group.vote(call, step).count()
-        self.in_flight.collect()
+        is_news = self.group.vote(call, step, int(self.in_flight.is_unseen)).count()
+        self.in_flight.collect(is_news=bool(is_news))
         return step
 
+    @property
+    def has_claimed(self) -> bool:
+        return self._has_claimed
+
     def claim(self) -> None:
-        if self._is_partly_restored:
-            raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
+        self._require_whole()
         if not self._has_claimed:
             self.group.on_leader(self.coordinator.claim)
             self._has_claimed = True
@@ -75,9 +76,10 @@ class Job:
         return self.in_flight.start(step, functools.partial(self._finish, self._begin(step, metrics, copy=True)))
 
     def save_and_stop(self, step: int, metrics: object) -> None:
-        with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
-            self.in_flight.collect()
-        self.save(step, metrics)
+        with self.coordinator.housekeeper.hurried():
+            with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
+                self.in_flight.collect()
+            self.save(step, metrics)
         if self.group.rank == 0:
             log.warning("Preempted: step %d is committed.", step)
         if self.settings.handoff:
@@ -89,43 +91,45 @@ class Job:
 
     def restore(self, loader: Loader, which: Which, source: Store | None = None) -> Restore | None:
         """None only if "latest" finds that the job's own run has no checkpoint."""
-        own, is_plain = self.settings.stores, source is None and which == "latest"
-        handoff = self.settings.handoff if is_plain and loader.wants_all else None
-        restore = Restore(self.group, loader, self._report, [source] if source else own, which, handoff)
-        summary = None
+        restore, summary = Restore(self.group, self.coordinator, loader, self._report, which, source), None
         if restore.prepare():
             was_partly_restored, self._is_partly_restored = self._is_partly_restored, True
             restore.apply()
             summary, is_whole = restore.checkpoint.summary, loader.covers(restore.checkpoint)
             self._is_partly_restored = was_partly_restored and not is_whole
-            if not is_whole or all(restore.checkpoint.url != store.url_of(summary.id.folder) for store in own):
+            if all(restore.checkpoint.url != store.url_of(summary.id.folder) for store in self.settings.stores):
                 return restore
-        elif not is_plain:
-            raise Run(source or own[0]).no_checkpoint()
-        self._has_claimed = False
+            if not is_whole:
+                self._evaluated = None if self._has_restored or self._has_claimed else summary
+                return restore
+        self._has_restored, self._has_claimed, self._evaluated = True, False, None
         self.anchor = Anchor(summary.step if summary else None, self.runtime.monotonic())
         if self.group.rank == 0:
-            self.coordinator.continue_from(summary, handoff.step if handoff else None)
+            restore.hand_over(summary)
+        if self._backup and summary:
+            self._backup.restored(summary.id)
         return restore if summary else None
 
     def milestone(self, call: MilestoneCall) -> Outcome:
-        self.claim()
-        outcome = call.run(self.group, self.coordinator)
+        self._require_whole()
+        outcome = call.run(self.group, self.coordinator, None if self._has_claimed else self._evaluated)
         if self._backup and not outcome.reused:
-            self._backup.notify()
+            self._backup.made_milestone()
         return outcome
 
     def close(self) -> None:
         if self.is_closed:
             return
         try:
-            self.group.settle()
+            self.group.vote_to_close()
             try:
-                self.in_flight.collect()
+                self.in_flight.wait()
             finally:
-                self._wait_for_backup()
+                with contextlib.suppress(RankLostError):  # then rank zero finishes the backup alone
+                    self._wait_for_backup()
+                    self._release()
         finally:
-            self._release()
+            self.abandon()
 
     def abandon(self) -> None:
         """Close after an exception, which the other ranks may not have had: nothing here waits for them."""
@@ -139,6 +143,20 @@ class Job:
         finally:
             self._release()
 
+    def _open_backup(self, job_id: str) -> Backup | None:
+        settings, group, coordinator = self.settings, self.group, self.coordinator
+        if settings.backup is None:
+            return None
+        if group.rank != 0:
+            return FollowingBackup(settings.store, settings.backup, job_tag(job_id), group.rank, group.size)
+        # Its thread has runs of its own.
+        run, tier = Run(settings.store), Tier(Run(settings.backup), settings.backup_keep)
+        return LeadingBackup(run, tier, coordinator.lease, coordinator.branch, self._report, group.size)
+
+    def _require_whole(self) -> None:
+        if self._is_partly_restored:
+            raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
+
     def _begin(self, step: int, metrics: object, *, copy: bool) -> Save:
         self.claim()
         save = Save(self.group, self.coordinator, self._shard, self._report, step, metrics)
@@ -149,7 +167,7 @@ class Job:
     def _finish(self, save: Save) -> str:
         save.finish(self._background)
         if self._backup:
-            self._backup.notify(save.attempt.id)
+            self._backup.committed(save.attempt.id)
         return save.folder.url
 
     def _wait_for_backup(self) -> None:

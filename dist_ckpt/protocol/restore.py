@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, PartialRestoreError
 from dist_ckpt.events import Event, Reporter
+from dist_ckpt.format.manifest import Summary
+from dist_ckpt.format.names import CheckpointId
+from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.group import Group, require_same
-from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.places import Places
 from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import Places, Search
+from dist_ckpt.run.search import Search
 from dist_ckpt.run.view import Which
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import Readable
@@ -72,20 +74,23 @@ class _Offer(NamedTuple):
 
 
 class Restore:
-    """`stores` are a run and perhaps its backup."""
+    """From the job's own places, or from `source`."""
 
     def __init__(
         self,
         group: Group,
+        coordinator: Coordinator,
         loader: Loader,
         report: Reporter,
-        stores: Sequence[Store],
         which: Which,
-        handoff: Handoff | None,
+        source: Store | None,
     ) -> None:
-        self._group, self._loader, self._report = group, loader, report
-        self._stores, self._which, self._handoff = stores, which, handoff
-        self._started = stores[0].runtime.monotonic()
+        self._group, self._coordinator, self._loader, self._report = group, coordinator, loader, report
+        self._stores, self._which, self._source = [source] if source else coordinator.settings.stores, which, source
+        self._is_plain = source is None and which == "latest"
+        self._handoff = coordinator.settings.handoff if self._is_plain and loader.wants_all else None
+        self._started = self._stores[0].runtime.monotonic()
+        self._places: Places | None = None  # on the leader
         self._search: Search | None = None  # on the leader
         self.checkpoint: Checkpoint
         self.skipped: list[Event] = []
@@ -125,18 +130,34 @@ class Restore:
         seconds = self._stores[0].runtime.monotonic() - self._started
         self._report(Event("restored", checkpoint.summary.step, checkpoint.url, loader.bytes_read, seconds))
 
+    def hand_over(self, summary: Summary | None) -> None:
+        """On the leader: the job goes on from what was restored."""
+        coordinator, run = self._coordinator, self._coordinator.run.store
+        places = None if self._source else self._places
+        coordinator.continue_from(summary, places, on_purpose=not self._is_plain or bool(self.skipped))
+        folders = (event.location.removeprefix(f"{run.url}/") for event in self.skipped)
+        coordinator.housekeeper.damaged.update(filter(None, map(CheckpointId.parse, folders)))
+        if self._handoff and self._handoff.step is not None:
+            coordinator.branch.rollback = self._handoff.step
+
     def _describe(self) -> tuple[str, dict[str, Any]]:
         return f"{self._which!r} from {self._stores[0].url}, {self._loader.request}", self._loader.streams()
 
     def _choose(self, damage: str | None) -> _Offer:
         if self._search is None:
-            places = Places(*map(Run, self._stores))
+            self._places = places = Places(Run(self._source)) if self._source else self._coordinator.places()
             rollback = self._handoff.steer(places, [store.url for store in self._stores]) if self._handoff else None
+            self._is_plain &= rollback is None
             self._search = Search(places, self._which if rollback is None else rollback)
         elif damage is not None:
             self._search.reject(CorruptCheckpointError(damage))
         checkpoint, skipped = self._search.next(), self._search.skipped
         if checkpoint is None:
+            assert self._places is not None
+            if self._source or self._which != "latest":
+                raise self._places.run.no_checkpoint()
+            if not self._coordinator.settings.start_over:
+                self._places.require_new()
             return _Offer(skipped)
         urls, folder = [store.url for store in self._stores], checkpoint.folder
         if folder.url in urls:

@@ -59,6 +59,10 @@ class Shard(ABC):
     def contents(self, division: Division, reports: Sequence[ShardReport]) -> Contents: ...
 
     @abstractmethod
+    def let_go(self) -> None:
+        """The save is over, and what was taken is not needed again."""
+
+    @abstractmethod
     def release(self) -> None:
         """Let go of all memory. A write that timed out may still be reading from it, so it is never reused."""
 
@@ -79,8 +83,11 @@ class Save:
             division = group.decide(shard.divide, shard.adopt, assignment)
         assert division is not None
         self._division = division
-        self.attempt = group.on_leader(coordinator.begin, step, metrics, slow=False)
-        self.folder = coordinator.run.store.child(self.attempt.id.folder)
+        self.attempt = group.on_leader(coordinator.begin, step, metrics)
+
+    @property
+    def folder(self) -> Store:
+        return self._coordinator.run.store.child(self.attempt.id.folder)
 
     def take(self, *, copy: bool) -> None:
         try:
@@ -93,15 +100,31 @@ class Save:
 
     def finish(self, group: Group) -> None:
         try:
+            if not self._try(group, may_retry=True):
+                self.attempt = group.on_leader(self._coordinator.begin_again, self.attempt.id.step)
+                self._try(group, may_retry=False)
+        except BaseException:
+            self._shard.release()
+            raise
+        self._shard.let_go()
+
+    def _try(self, group: Group, *, may_retry: bool) -> bool:
+        """False if the store was full, and has more room now."""
+        housekeeper = self._coordinator.housekeeper
+        try:
+            if self.attempt.needs_room:
+                group.on_leader(housekeeper.make_room)
             reports = group.gather(self._write, slow=True)  # no manifest before every shard is durable
             size = group.on_leader(self._commit, reports)
+        except RankLostError:
+            raise
         except CheckpointError as error:
-            self._shard.release()
-            if not isinstance(error, RankLostError):
-                group.on_leader(self._coordinator.after_failure)
+            if group.on_leader(housekeeper.after_failure, getattr(error, "is_full", False)) and may_retry:
+                return False
             raise
         if group.rank != 0:
             self._announce("committed", size)
+        return True
 
     def _write(self) -> ShardReport:
         if self._failure is not None:
@@ -112,7 +135,7 @@ class Save:
         contents = self._shard.contents(self._division, reports)
         summary = self._coordinator.commit(self.attempt, contents, reports, self._division.planned_bytes)
         self._announce("committed", summary.bytes)
-        self._coordinator.tidy()
+        self._coordinator.housekeeper.tidy()
         return summary.bytes
 
     def _announce(self, kind: Any, size: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dist_ckpt.errors import UsageError, require_seconds
 from dist_ckpt.format.manifest import BestRule, Provenance
 from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.places import is_same_folder
 from dist_ckpt.run.provenance import current_provenance, flatten_config
 from dist_ckpt.run.retention import Best, Keep, rule_of
 from dist_ckpt.storage import Location, Store, open_store
@@ -39,8 +40,8 @@ class Settings(NamedTuple):
         backup, backup_keep = None, Keep()
         if options["backup_to"] is not None:
             backup = open_store(options["backup_to"], for_run if for_backup is None else for_backup, store.deadline)
-            if backup.url == store.url and for_backup is None:
-                raise UsageError("backup_to must be another location than the run's.")
+            if (backup.url == store.url and for_backup is None) or is_same_folder(store, backup):
+                raise UsageError(f"backup_to must be another location than the run's, and both are {store.url}.")
             backup_keep = Keep.checked(options["backup_keep_last"], options["backup_keep_every"], "backup_")
         return Settings(
             store=store,

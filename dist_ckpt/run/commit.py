@@ -30,6 +30,7 @@ class Attempt(NamedTuple):
 
     id: CheckpointId
     job_id: str
+    needs_room: bool = False  # whether what an earlier job or save left behind must be deleted first
 
     def receipt(self, rank: int) -> Receipt:
         """The receipt of a rank that has written nothing yet."""

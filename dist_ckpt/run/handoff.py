@@ -12,7 +12,8 @@ import msgspec
 from dist_ckpt.errors import UsageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import Summary
-from dist_ckpt.run.search import Places
+from dist_ckpt.run.places import Places
+from dist_ckpt.run.view import RunView
 
 VARIABLE = "DIST_CKPT_RESUME"
 
@@ -43,11 +44,11 @@ class Handoff(msgspec.Struct, frozen=True):
 
     def steer(self, places: Places, urls: list[str]) -> int | None:
         """The step to roll back to, if any. `urls` are the job's run and backup. Refuses a job that would miss it."""
-        view = places.view()
-        lost_checkpoint = self.has_checkpoint and not places.outage and not view.commits
+        views = [run.view() for run in places.runs]
+        lost_checkpoint = self.has_checkpoint and not places.outage and not any(view.commits for view in views)
         if not any(_is_at(url, self.run) for url in urls):
             problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {urls[0]}."
-            is_copy = view.head is not None and view.head.run_id == self.run_id
+            is_copy = any(view.head and view.head.run_id == self.run_id for view in views)
             if self.step is not None or lost_checkpoint or is_copy:
                 raise UsageError(f"{problem} Give both the same location; the script can read it from DIST_CKPT_RUN.")
             log.warning("%s", problem)  # a script may keep a second run
@@ -62,12 +63,12 @@ class Handoff(msgspec.Struct, frozen=True):
                 f"`dist-ckpt resume` saw a checkpoint in {self.run}, and the job sees none. "
                 "Check that both use the same server and credentials."
             )
-        return self.pending_step(view.head)
+        return self.pending_step(views)
 
-    def pending_step(self, latest: Summary | None) -> int | None:
-        """The step to roll back to, unless the run's history has obeyed this request already."""
-        obeyed = latest and latest.rollback == self.step and latest.generation > self.after_generation
-        return None if obeyed else self.step
+    def pending_step(self, views: list[RunView]) -> int | None:
+        """The step to roll back to, unless the history in one of the run's places has obeyed this request already."""
+        heads = (view.head for view in views if view.head and view.head.generation > self.after_generation)
+        return None if any(head.rollback == self.step for head in heads) else self.step
 
     def note_preempted(self, step: int | None) -> None:
         """None takes the note back: the job has started again."""

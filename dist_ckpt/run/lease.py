@@ -1,40 +1,77 @@
-"""Generations: each job that writes to a run claims the next number, which fences the jobs before it."""
+"""One job's right to write to a run and its backup."""
 
 from __future__ import annotations
 
-from dist_ckpt.errors import FencedError
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dist_ckpt.errors import FencedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import seal
 from dist_ckpt.format.names import generation_path
-from dist_ckpt.run.run import Run
+from dist_ckpt.run.generations import check_fence, fenced, highest_generation, raise_fence, stake
+from dist_ckpt.run.places import require_two_places
+from dist_ckpt.storage import Store
+
+_BACKUP_FENCE_SECONDS = 2.0  # the most that a backup may hold up a commit
+_BACKUP_REST_SECONDS = 30.0  # after it did not answer
+
+
+class Held(NamedTuple):
+    generation: int
+    claim: Claim
 
 
 class Lease:
-    """One job's right to write to a run. Until it is taken, `generation` is the highest that the job has seen."""
+    """A generation is registered once the backup has its claim too. The backup's thread may see to that later."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Store, backup: Store | None) -> None:
         self.job_id = run.runtime.token(16)
-        self.generation = 0
-        self.claim: Claim | None = None
-        self._run = run
-        self._unconfirmed: Claim | None = None  # a claim that failed, and may have been written all the same
+        self.held: Held | None = None
+        self.needs_renewal = False  # the backup had this generation's number, or a higher one, before it could be seen
+        self._run, self._backup = run, backup
+        self._noted: dict[Store, int] = {}  # the highest generation that each place had when it was first seen
+        self._tried: set[int] = set()  # claims that failed may have been written all the same
+        self._registered: int | None = None
         self._is_guarded = True  # whether the store keeps a rival from overwriting the claim
+        self._lost_backup: FencedError | None = None
+        self._backup_rests_until = 0.0
 
-    def take(self, claim: Claim) -> None:
-        run, store = self._run, self._run.store
-        if self._unconfirmed not in (None, claim) and read_claim(store, self.generation + 1) == self._unconfirmed:
-            self.generation += 1
-        self._unconfirmed = claim
-        generation = self.generation + 1
-        path, data = generation_path(generation), seal(claim)
-        # Looking first narrows the race to a moment on a store that would let the create through.
-        is_taken = run.highest_generation() >= generation and read_claim(store, generation) != claim
-        if is_taken or not store.create(path, data):
-            raise _fenced(run, generation)
-        check_fence(run, generation)
-        self._is_guarded = store.honours_create(path, data)
-        self.claim, self._unconfirmed, self.generation = claim, None, generation
+    @property
+    def generation(self) -> int:
+        """The one that it holds, or else the one that it would take."""
+        return self.held.generation if self.held else self._next()
+
+    @property
+    def is_registered(self) -> bool:
+        return self.held is not None and self.held.generation == self._registered
+
+    def note(self, place: Store) -> None:
+        """Raise `FencedError` if another job has claimed a generation there since the first look."""
+        highest = highest_generation(place)
+        if highest > self._noted.setdefault(place, highest) and self._is_rival(place, highest):
+            raise fenced(place, highest)
+
+    def take(self, claim: Claim, make_room: Callable[[int], object]) -> None:
+        """Claim the next generation in the run. `make_room` is called with its number if the store is full."""
+        run = self._run
+        self.note(run)
+        self.held, generation = None, self._next()
+        self._tried.add(generation)
+        try:
+            is_ours = stake(run, generation, claim)
+        except StorageError as error:
+            if not error.is_full:
+                raise
+            raise_fence(run, generation)
+            make_room(generation)
+            is_ours = stake(run, generation, claim)
+        if not is_ours:
+            raise fenced(run, generation)
+        self.note(run)
+        self._is_guarded = run.honours_create(generation_path(generation), seal(claim))
+        self.held, self.needs_renewal = Held(generation, claim), False
         if not self._is_guarded:
             log.warning(
                 "%s ignores create-if-absent, so two jobs that start at the same moment may both write to this run "
@@ -42,25 +79,52 @@ class Lease:
                 run.url,
             )
 
-    def check(self) -> None:
-        """Raise `FencedError` if another job has taken over."""
-        check_fence(self._run, self.generation)
-        self.check_owner(self._run)
+    def register(self) -> None:
+        """Claim the held generation in the backup too. The caller has checked that it may supersede what is there."""
+        held, backup = self.held, self._backup
+        assert backup is not None
+        if held is None or self.needs_renewal:
+            return
+        require_two_places(self._run, backup)
+        try:
+            was_seen = backup in self._noted
+            self.note(backup)
+            if not was_seen and self._noted[backup] >= held.generation and self._is_rival(backup, self._noted[backup]):
+                self.needs_renewal = True
+            elif stake(backup, *held):
+                self.note(backup)
+                self._registered = held.generation
+            else:
+                raise fenced(backup, held.generation)
+        except FencedError as error:
+            self._lost_backup = error
+            raise
 
-    def check_owner(self, run: Run) -> None:
-        claim = None if self._is_guarded else read_claim(run.store, self.generation)
+    def check(self, run: Store | None = None) -> None:
+        """Raise `FencedError` if another job has taken over either place. `run` may have a shorter deadline."""
+        run, backup = run or self._run, self._backup
+        assert self.held is not None
+        check_fence(run, self.held.generation)
+        claim = None if self._is_guarded else read_claim(run, self.held.generation)
         if claim is not None and claim.job_id != self.job_id:
-            raise _fenced(run, self.generation)
+            raise fenced(run, self.held.generation)
+        if self._lost_backup is not None:
+            raise self._lost_backup
+        if backup is not None and self.is_registered and run.runtime.monotonic() >= self._backup_rests_until:
+            try:
+                check_fence(backup.with_deadline(_BACKUP_FENCE_SECONDS), self.held.generation)
+            except StorageError:  # a backup never stops a save
+                self._backup_rests_until = run.runtime.monotonic() + _BACKUP_REST_SECONDS
 
+    def _is_rival(self, place: Store, generation: int) -> bool:
+        """The backup may since have been given a claim that the run had all along."""
+        claim = read_claim(place, generation)
+        if generation in self._tried:
+            return claim is not None and claim.job_id != self.job_id
+        if place is self._run or generation > self._noted[self._run]:
+            return True
+        original = read_claim(self._run, generation)
+        return claim is not None and (original is None or original.job_id != claim.job_id)
 
-def check_fence(run: Run, generation: int) -> None:
-    highest = run.highest_generation()
-    if highest > generation:
-        raise _fenced(run, highest)
-
-
-def _fenced(run: Run, generation: int) -> FencedError:
-    return FencedError(
-        f"Another job has taken over {run.url} (generation {generation}), so this one may no longer save. "
-        "Let it exit; a restart would resume from the other job's checkpoints."
-    )
+    def _next(self) -> int:
+        return max([0, *self._noted.values(), *self._tried]) + 1

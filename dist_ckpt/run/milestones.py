@@ -10,11 +10,11 @@ import msgspec
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, UsageError
 from dist_ckpt.events import log
-from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, seal, unseal
+from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, read_twice, seal, unseal
 from dist_ckpt.format.manifest import Count, Provenance
 from dist_ckpt.format.names import MILESTONES, CheckpointId
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.run.view import Line
+from dist_ckpt.run.line import Line
 from dist_ckpt.storage import Store
 
 RECORD = "milestone.json"
@@ -30,6 +30,8 @@ class Record(msgspec.Struct):
     files: dict[str, tuple[Count, str]]  # size and checksum
     user_provenance: dict[str, Any] | None
     provenance: Provenance
+    after_job: str = ""
+    fork: str = ""  # the rollback, if any, after which its step was taken
 
 
 def check_name(what: str, name: object) -> None:
@@ -38,13 +40,13 @@ def check_name(what: str, name: object) -> None:
 
 
 def find_milestone(run: Store, name: str, step: int, line: Line) -> tuple[Store, Record] | None:
-    """A sound milestone, unless the checkpoint that it followed has since been abandoned."""
+    """A sound milestone, made on this very history."""
     pattern = re.compile(re.escape(f"{name}-step-{step:08d}-") + "[0-9a-f]{8}")
     for folder_name in sorted(filter(pattern.fullmatch, run.names(MILESTONES))):
         folder = run.child(f"{MILESTONES}/{folder_name}")
         record, _ = _read(folder)
         after = CheckpointId.parse(record.after) if record and record.after else None
-        if record and (after is None or after in line):
+        if record and record.fork == line.fork_at(step) and (after is None or line.includes(after, record.after_job)):
             return folder, record
     return None
 
@@ -78,17 +80,19 @@ def _write(folder: Store, files: Mapping[str, bytes]) -> None:
 
 def _read(folder: Store) -> tuple[Record | None, dict[str, bytes]]:
     try:
-        files = {RECORD: folder.read(RECORD, MAX_DOCUMENT_BYTES)}
-    except MissingFileError:
-        return None, {}
-    try:
-        record = unseal(files[RECORD], Record, folder.url_of(RECORD))
-        for name, (size, expected) in record.files.items():
-            check_name("A milestone's file", name)
-            files[name] = folder.read(name, size)
-            if checksum(files[name]) != expected:
-                raise CorruptCheckpointError(f"{folder.url_of(name)} does not match its checksum.")
+        return read_twice(_read_checked, folder)
     except (CorruptCheckpointError, MissingFileError, UsageError) as error:
-        log.warning("A damaged milestone is ignored: %s", error)
+        if RECORD in folder.names():
+            log.warning("A damaged milestone is ignored: %s", error)
         return None, {}
+
+
+def _read_checked(folder: Store) -> tuple[Record, dict[str, bytes]]:
+    files = {RECORD: folder.read(RECORD, MAX_DOCUMENT_BYTES)}
+    record = unseal(files[RECORD], Record, folder.url_of(RECORD))
+    for name, (size, expected) in record.files.items():
+        check_name("A milestone's file", name)
+        files[name] = folder.read(name, size)
+        if checksum(files[name]) != expected:
+            raise CorruptCheckpointError(f"{folder.url_of(name)} does not match its checksum.")
     return record, files

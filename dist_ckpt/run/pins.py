@@ -6,16 +6,17 @@ Each party writes its own mark and then looks for the other's, so at least one o
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dist_ckpt.errors import CheckpointNotFoundError, StorageError
 from dist_ckpt.format.names import MANIFEST, PINS, CheckpointId
+from dist_ckpt.run.entry import Entry
 from dist_ckpt.storage import Store
 
 _MARK_SECONDS = 900
+_DELETION_PAUSES = (0, 0.05, 0.2, 1.0, 3.0)
 _MARK = re.compile(r"(.+)\.(hold|deleting)-([0-9]{1,12})-(\w+)")
 
 
@@ -31,7 +32,7 @@ class Marks:
     """One listing of `pins/`."""
 
     def __init__(self, run: Store) -> None:
-        names = run.names(PINS)
+        self._run, names = run, run.names(PINS)
         self.pinned = {found for found in map(CheckpointId.parse, names) if found}
         self.timed = [
             Mark(match[0], found, match[2], int(match[3]) < run.runtime.time(), match[4])
@@ -39,29 +40,41 @@ class Marks:
             if match and (found := CheckpointId.parse(match[1]))
         ]
 
-    def marked(self, kind: str, owner: str | None = None) -> set[CheckpointId]:
-        return {
-            mark.id for mark in self.timed if mark.kind == kind and owner in (None, mark.owner) and not mark.expired
-        }
+    def marked(self, kind: str, job: str = "") -> set[CheckpointId]:
+        return {mark.id for mark in self.timed if mark.kind == kind and mark.owner.endswith(job) and not mark.expired}
 
-    @property
-    def protected(self) -> set[CheckpointId]:
-        return self.pinned | self.marked("hold")
+    def protect(self, entry: Entry, *, is_full: bool = False) -> bool:
+        """On a full store, an unfinished copy gives way. Its copier looks for a deletion before it trusts it."""
+        return entry.id in self.pinned or (entry.id in self.marked("hold") and (entry.committed or not is_full))
+
+    def drop_dead(self, generation: int = 0) -> None:
+        """Remove expired marks, and the holds of the jobs before `generation`."""
+        for mark in list(self.timed):
+            of_job = re.fullmatch(r"g([0-9]+)(j\w+)?", mark.owner)
+            if mark.expired or (mark.kind == "hold" and of_job and int(of_job[1]) < generation):
+                self._run.delete(f"{PINS}/{mark.name}")
+                self.timed.remove(mark)
 
 
-def job_owner(generation: int) -> str:
-    return f"g{generation}"
+def job_owner(generation: int, job: str) -> str:
+    """With `job`, the hold asks that job's other ranks to copy their files."""
+    return f"g{generation}j{job}" if job else f"g{generation}"
 
 
 def pin(run: Store, found: CheckpointId) -> None:
-    if found in Marks(run).pinned:
-        return
     run.put(f"{PINS}/{found.folder}", b"")
-    try:
-        require_present(run, found)
-    except CheckpointNotFoundError:
-        unpin(run, found)
-        raise
+    for pause in _DELETION_PAUSES:  # a deletion that is under way either ends, or sees the pin and gives up
+        run.runtime.sleep(pause)
+        is_doubtful = found in Marks(run).marked("deleting")
+        if MANIFEST not in run.names(found.folder):
+            unpin(run, found)
+            raise CheckpointNotFoundError(f"{run.url_of(found.folder)} has been deleted.")
+        if not is_doubtful:
+            return
+    raise StorageError(
+        f"{run.url_of(found.folder)} has its pin, but a deletion that began earlier may still remove it. "
+        f"Pin it again in {_MARK_SECONDS // 60} minutes to be sure."
+    )
 
 
 def unpin(run: Store, found: CheckpointId) -> None:
@@ -69,7 +82,7 @@ def unpin(run: Store, found: CheckpointId) -> None:
 
 
 def require_present(run: Store, found: CheckpointId) -> None:
-    """After a pin or a hold is written: check that it came in time."""
+    """After a hold is written: check that it came in time."""
     if found in Marks(run).marked("deleting") or MANIFEST not in run.names(found.folder):
         raise CheckpointNotFoundError(f"{run.url_of(found.folder)} has been deleted, or is being deleted now.")
 
@@ -79,35 +92,33 @@ def marking(run: Store, found: CheckpointId, kind: str, owner: str | None = None
     """Mark a checkpoint for as long as the block runs. The mark of a killed process expires by itself."""
     runtime = run.runtime
     owner = owner or runtime.token(4)
-    finished, removed = runtime.latch(), runtime.latch()
+    finished, paths = runtime.latch(), []
 
-    def write() -> str:
-        path = f"{PINS}/{found.folder}.{kind}-{int(runtime.time()) + _MARK_SECONDS}-{owner}"
-        run.put(path, b"")
-        return path
+    def write() -> None:
+        paths.append(f"{PINS}/{found.folder}.{kind}-{int(runtime.time()) + _MARK_SECONDS}-{owner}")
+        run.put(paths[-1], b"")
 
-    def renew(path: str) -> None:
-        try:
-            while not finished.wait(_MARK_SECONDS / 3):
-                with contextlib.suppress(StorageError):
-                    old, path = path, write()
-                    run.delete(old)
+    def remove(old: list[str]) -> None:
+        for path in old:
             with contextlib.suppress(StorageError):
                 run.delete(path)
-        finally:
-            removed.set()
 
-    runtime.spawn(functools.partial(renew, write()), "mark")
+    def renew() -> None:
+        while not finished.wait(_MARK_SECONDS / 3):
+            with contextlib.suppress(StorageError):
+                write()
+                remove(paths[-2:] if finished.is_set() else paths[-2:-1])
+
+    is_left = False
     try:
-        yield
+        write()
+        runtime.spawn(renew, "mark")
+        try:
+            yield
+        except StorageError:
+            is_left = kind == "deleting"  # a request that failed may still take effect
+            raise
     finally:
         finished.set()
-        removed.wait()
-
-
-def drop_dead_marks(run: Store, marks: Marks, generation: int | None) -> None:
-    """Remove expired marks, and those of the jobs before `generation`."""
-    for mark in marks.timed:
-        of_job = re.fullmatch(r"g([0-9]+)", mark.owner)
-        if mark.expired or (of_job and generation and int(of_job[1]) < generation):
-            run.delete(f"{PINS}/{mark.name}")
+        if not is_left:
+            remove(paths[-2:])

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, StepMismatchError, UsageError
+from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, MissingFileError, StepMismatchError, UsageError
 from dist_ckpt.events import Meter
-from dist_ckpt.format.names import CheckpointId, is_own_file
+from dist_ckpt.format.names import is_own_file
 from dist_ckpt.run import pins
+from dist_ckpt.run.deletion import delete_entry, require_firm
 from dist_ckpt.run.entry import Entry
-from dist_ckpt.run.retention import Keep, choose_deletions, delete_entry
-from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import with_entry
-from dist_ckpt.sources.verify import verify
+from dist_ckpt.run.generations import highest_generation
+from dist_ckpt.run.ledger import Ledger
+from dist_ckpt.run.retention import Keep, leftovers, surplus
+from dist_ckpt.run.run import MAX_LISTINGS, Run
 
 
 class Pruned(NamedTuple):
@@ -21,33 +22,25 @@ class Pruned(NamedTuple):
     bytes: int
 
 
-def prune(
-    run: Run, keep: Keep, meter: Meter, *, dry_run: bool = False, sound: Collection[CheckpointId] = ()
-) -> Iterator[Pruned]:
-    """Delete what `keep` lets go, oldest first, once the latest is verified. `sound` ones have just been."""
+def prune(run: Run, keep: Keep, meter: Meter, *, dry_run: bool = False) -> Iterator[Pruned]:
+    """Delete what `keep` lets go, oldest first, once the latest is verified."""
     if run.is_one_checkpoint():
         raise UsageError(f"{run.url} is one checkpoint, and only a run can be pruned. Give the run's folder.")
     run.require_written()
-    doomed = choose_deletions(run, keep)
-    if any(entry.committed for entry in doomed):
-        with_entry(run, "latest", lambda latest: None if latest.id in sound else _require_sound(latest, meter))
-        # That took time. Only what was surplus before it, and still is, may go.
-        before = {entry.id for entry in doomed}
-        doomed = [entry for entry in choose_deletions(run, keep) if entry.id in before]
-    if not dry_run:
-        pins.drop_dead_marks(run.store, pins.Marks(run.store), None)
-    for entry in doomed:
-        freed = _size_of(entry) if dry_run else delete_entry(run, entry)
+    ledger = Ledger(run)
+    for entry in _choose(ledger, keep, meter, dry_run):
+        freed = _size_of(entry) if dry_run else delete_entry(ledger, entry)
         if freed is not None:
             yield Pruned(entry, freed)
 
 
-def _require_sound(latest: Entry, meter: Meter) -> None:
+def require_sound(ledger: Ledger, latest: Entry, meter: Meter) -> None:
+    """Read every byte of the checkpoint on whose account a command is about to delete."""
+    if latest.id in ledger.firm:
+        return
     try:
-        checkpoint = latest.open()
-        with meter(f"Verifying step {latest.id.step}", checkpoint.summary.bytes) as progress:
-            if damage := verify(checkpoint, progress=progress):
-                raise CorruptCheckpointError(str(damage[0]))
+        with meter(f"Verifying step {latest.id.step}", latest.summary.bytes if latest.summary else 0) as progress:
+            require_firm(ledger, latest, progress)
     except FormatVersionError as error:
         raise FormatVersionError(f"Nothing was deleted. {error}") from None
     except (CorruptCheckpointError, StepMismatchError) as error:
@@ -55,6 +48,28 @@ def _require_sound(latest: Entry, meter: Meter) -> None:
             f"Nothing was deleted, because the latest checkpoint is damaged: {error} "
             "Prune again once the job has saved a sound one."
         ) from None
+
+
+def _choose(ledger: Ledger, keep: Keep, meter: Meter, dry_run: bool) -> list[Entry]:
+    for _ in range(MAX_LISTINGS):
+        # The highest generation may have a save under way. It is read first, so that a fence has taken effect.
+        last_finished = highest_generation(ledger.store) - 1
+        view, marks = ledger.refresh(), pins.Marks(ledger.store)
+        doomed = [
+            entry for entry in (*surplus(view, keep), *leftovers(view, last_finished)) if not marks.protect(entry)
+        ]
+        if any(entry.committed for entry in doomed):
+            try:
+                require_sound(ledger, view.commits[0], meter)
+            except MissingFileError:
+                continue
+            # That took time. Only what was surplus before it, and still is, may go.
+            still = {entry.id for entry in surplus(ledger.refresh(), keep)}
+            doomed = [entry for entry in doomed if entry.id in still or not entry.committed]
+        if not dry_run:
+            marks.drop_dead()
+        return sorted(doomed, key=lambda entry: entry.id)
+    raise ledger.run.outrun()
 
 
 def _size_of(entry: Entry) -> int | None:

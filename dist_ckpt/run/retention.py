@@ -1,20 +1,17 @@
-"""What to keep, and how to delete the rest safely."""
+"""What to keep."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dist_ckpt.errors import StorageError, UsageError, require_int
-from dist_ckpt.events import Event, log
+from dist_ckpt.errors import UsageError, require_int
+from dist_ckpt.events import log
 from dist_ckpt.format.manifest import BestRule
-from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file
-from dist_ckpt.run import pins
+from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run.entry import Entry
-from dist_ckpt.run.lease import check_fence
-from dist_ckpt.run.run import Run
-from dist_ckpt.run.view import Line, line_of, rank_by_metric
+from dist_ckpt.run.view import RunView, rank_by_metric
 
 
 @dataclass(frozen=True)
@@ -73,96 +70,38 @@ class Keep(NamedTuple):
         )
 
 
-def surplus(commits: Sequence[Entry], line: Line, keep: Keep) -> list[Entry]:
-    """The commits, given newest first, that the policy lets go."""
-    current = [entry.summary for entry in commits if entry.summary and entry.id in line]
+def surplus(view: RunView, keep: Keep, *, is_full: bool = False, damaged: Collection[CheckpointId] = ()) -> list[Entry]:
+    """The commits that the policy lets go. On a store that `is_full`, those that take no place do not wait."""
+    sound = [entry for entry in view.commits if entry.summary and not (is_full and entry.id in damaged)]
+    line = view.line
+    current = [entry.summary for entry in sound if entry.summary and line.includes(entry.id, entry.job)]
     if keep.last is None or not current:
         return []
     newest_of_step = {summary.step: summary.id for summary in reversed(current)}
     recent = sorted(newest_of_step.values(), reverse=True)[: keep.last]
-    kept = {commits[0].id, *recent}
+    kept = set(recent)
     kept.update(found for step, found in newest_of_step.items() if keep.every and step % keep.every == 0)
     if rule := current[0].best_rule:
-        kept.update(summary.id for summary in rank_by_metric(current, rule)[: rule.keep])
+        kept.update(summary.id for summary in rank_by_metric(sound, line, rule)[: rule.keep])
 
     def can_go(entry: Entry) -> bool:
         if entry.summary is None and not entry.is_damaged:
-            return False  # a newer format, or a folder that someone renamed
+            return False  # a newer format, a folder that someone renamed, or a manifest that the store withholds
         if entry.summary is not None and entry.summary.run_id != current[0].run_id:
             return False
-        if entry.summary is not None and entry.id in line:
-            return entry.id not in kept
+        if line.is_recorded and not line.has_seen(entry.id, entry.job):
+            return False
+        if entry.summary is not None and line.competes(entry.id, entry.job) and entry.id in kept:
+            return False
+        if entry.summary is not None and line.includes(entry.id, entry.job):
+            return True
         # Abandoned and damaged checkpoints take no place, and stay until `last` good ones are newer.
-        return len(recent) == keep.last and entry.id < recent[-1]
+        return is_full or (len(recent) == keep.last and entry.id < recent[-1])
 
-    return [entry for entry in commits if can_go(entry)]
-
-
-def choose_deletions(
-    run: Run, keep: Keep, generation: int | None = None, spare: Collection[CheckpointId] = ()
-) -> list[Entry]:
-    """Surplus checkpoints and abandoned attempts, oldest first. `generation` is the caller's, if it is a job."""
-    # The listing comes before the fence check: whatever a successor writes is then not in it.
-    entries = run.entries()
-    if generation is None:
-        last_finished = run.highest_generation() - 1
-    else:
-        check_fence(run, generation)
-        last_finished = generation
-    commits = [entry for entry in entries if entry.committed]
-    doomed = surplus(commits, line_of(commits), keep)
-    doomed += [entry for entry in entries if not entry.committed and entry.id.generation <= last_finished]
-    protected = pins.Marks(run.store).protected if doomed else set()
-    return sorted((e for e in doomed if e.id not in protected and e.id not in spare), key=lambda entry: entry.id)
+    return [entry for entry in view.commits if can_go(entry)]
 
 
-def apply_retention(
-    run: Run,
-    keep: Keep,
-    report: Callable[[Event], object],
-    generation: int | None = None,
-    spare: Collection[CheckpointId] = (),
-) -> list[StorageError]:
-    """Delete what `choose_deletions` names. What fails is returned, and is chosen again next time."""
-    pins.drop_dead_marks(run.store, pins.Marks(run.store), generation)
-    failures = []
-    patience = run.store.deadline / 2  # a silent store must cost one deadline, not one for each folder
-    for entry in choose_deletions(run, keep, generation, spare):
-        started = run.runtime.monotonic()
-        try:
-            freed = delete_entry(run, entry, pins.job_owner(generation) if generation else None)
-        except StorageError as error:
-            failures.append(error)
-            patience -= run.runtime.monotonic() - started
-            if patience < 0:
-                break
-            continue
-        if freed is not None:
-            detail = "" if entry.committed else "an attempt that was never committed"
-            report(Event("deleted", entry.id.step, entry.folder.url, freed, run.runtime.monotonic() - started, detail))
-    return failures
-
-
-def delete_entry(run: Run, entry: Entry, owner: str | None = None) -> int | None:
-    """Returns the bytes freed, or None if the folder was left alone."""
-    store, folder = run.store, entry.folder
-    run.forget(entry.id)
-    if entry.committed:
-        with pins.marking(store, entry.id, "deleting", owner):
-            if entry.id in pins.Marks(run.store).protected:
-                return None
-            if store.remove_link(entry.id.folder):  # what it points to is not ours
-                return 0
-            # Durably first: a crash must not leave a manifest whose files are gone.
-            folder.delete(MANIFEST)
-            folder.sync()
-    elif store.remove_link(entry.id.folder):
-        return 0
-    sizes = {name: size for name, size in folder.sizes().items() if is_own_file(name)}
-    if MANIFEST in sizes:  # committed since the listing
-        return None
-    run.runtime.map(folder.delete, list(sizes), folder.writers)
-    if sizes and not entry.committed:
-        folder.delete(MANIFEST)  # a fenced job may have published it just now, over files that are gone
-    store.remove_folder(entry.id.folder)
-    return sum(sizes.values()) if sizes or entry.committed else None
+def leftovers(view: RunView, last_finished: int) -> list[Entry]:
+    """The remains of saves and copies that will not be finished: those up to a generation."""
+    unfinished = (entry for entry in view.entries if not (entry.committed or entry.is_stray))
+    return [entry for entry in unfinished if entry.id.generation <= last_finished]

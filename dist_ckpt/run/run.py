@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from dist_ckpt.errors import CheckpointNotFoundError, StorageError, UsageError
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import GENERATIONS, MANIFEST, CheckpointId, is_own_file
@@ -54,16 +56,12 @@ class Run:
             self._known[found] = entry
         return entry
 
-    def remember(self, summary: Summary) -> None:
-        self._known[summary.id] = Entry(summary.id, self.store.child(summary.id.folder), summary)
+    def remember(self, summary: Summary) -> Entry:
+        entry = self._known[summary.id] = Entry(summary.id, self.store.child(summary.id.folder), summary)
+        return entry
 
     def forget(self, found: CheckpointId) -> None:
         self._known.pop(found, None)
-
-    def highest_generation(self) -> int:
-        """Folder names count too, since a run may have been copied without its generation files."""
-        claimed = [int(name) for name in self.store.names(GENERATIONS) if name.isascii() and name.isdigit()]
-        return max([0, *claimed, *(found.generation for found in self.ids())])
 
     def is_one_checkpoint(self) -> bool:
         """Whether the location is one checkpoint and not a run. Refuses those that only look like an empty run."""
@@ -91,18 +89,29 @@ class Run:
     def _ids(self, names: list[str]) -> list[CheckpointId]:
         ids = sorted(filter(None, map(CheckpointId.parse, names)), reverse=True)
         known = self._known
-        self._known = {found: known[found] for found in ids if found in known}
+        self._known = {found: entry for found in ids if (entry := known.get(found))}
         return ids
 
     def _read(self, ids: list[CheckpointId], which: Which) -> list[Entry]:
         if which in (ALL, "best"):
-            return self.store.map(self.entry, ids)
+            return self.store.map(functools.partial(self._entry_in_time, []), ids)
         entries, has_head = [], False
+        read = functools.partial(self._entry_in_time, [])
         for found in ids:
             if not has_head or found.step == which:
-                entries.append(self.entry(found))
+                entries.append(read(found))
                 has_head |= entries[-1].summary is not None
         return entries
+
+    def _entry_in_time(self, failed_seconds: list[float], found: CheckpointId) -> Entry:
+        """A manifest that the store refuses is passed over, but a store that fails on all must not cost all day."""
+        started = self.runtime.monotonic()
+        entry = self.entry(found)
+        if isinstance(entry.error, StorageError):
+            failed_seconds.append(self.runtime.monotonic() - started)
+            if sum(failed_seconds) > self.store.deadline / 2:
+                raise entry.error
+        return entry
 
     def _was_overtaken(self, view: RunView) -> bool:
         """Whether a folder that had no manifest may have lost it to a live job's retention since the listing.

@@ -14,37 +14,12 @@ from dist_ckpt.errors import (
 )
 from dist_ckpt.events import Event, log
 from dist_ckpt.run.entry import Entry, is_deleted
+from dist_ckpt.run.places import Places
 from dist_ckpt.run.run import MAX_LISTINGS, Run
-from dist_ckpt.run.view import ALL, RunView, Which
+from dist_ckpt.run.view import Which
 from dist_ckpt.sources.checkpoint import Checkpoint
 
 R = TypeVar("R")
-
-BACKUP_PROBE_SECONDS = 20.0
-
-
-class Places:
-    """A run, and its backup if that answers."""
-
-    def __init__(self, run: Run, backup: Run | None = None) -> None:
-        self.run, self.backup = run, backup
-        self.outage: StorageError | None = None
-        if backup is not None:
-            try:
-                backup.store.with_deadline(BACKUP_PROBE_SECONDS).names()
-            except StorageError as error:
-                self.backup, self.outage = None, error
-
-    def view(self, which: Which = "latest") -> RunView:
-        view = self.run.view(which)
-        return view.with_backup(self.backup.view(which)) if self.backup and not view.is_one_checkpoint else view
-
-    def highest_generation(self) -> int:
-        return max(run.highest_generation() for run in (self.run, self.backup) if run)
-
-    def forget(self, entry: Entry) -> None:
-        for run in filter(None, (self.run, self.backup)):
-            run.forget(entry.id)
 
 
 class Search:
@@ -68,7 +43,8 @@ class Search:
         return None
 
     def next_entry(self) -> Entry | None:
-        view, damaged = self._places.view(ALL if self.skipped else self._which), {one.location for one in self.skipped}
+        view = self._places.view(self._which, whole=bool(self.skipped))
+        damaged = {event.location for event in self.skipped}
         self._offered = next((entry for entry in view.candidates(self._which) if entry.folder.url not in damaged), None)
         if self._offered is None:
             self._require_empty()
@@ -81,7 +57,8 @@ class Search:
         if is_gone and is_alone:
             raise CheckpointNotFoundError(f"{run.url} was deleted while it was being read.") from None
         if is_gone or (fall_back and isinstance(error, MissingFileError)):
-            self._places.forget(entry)
+            for place in self._places.runs:
+                place.forget(entry.id)
             self._deletions += 1
             if self._deletions == MAX_LISTINGS:
                 raise run.outrun()

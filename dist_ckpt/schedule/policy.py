@@ -18,6 +18,7 @@ class Votes(enum.IntFlag):
     SLOW = enum.auto()  # steps are so long that a preemption must not wait for the next
     WRITING = enum.auto()
     FAILED = enum.auto()
+    UNSEEN = enum.auto()  # the rank has not waited for the save in flight
     NOT_BETTER = enum.auto()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from dist_ckpt.errors import require_int
+from dist_ckpt.errors import Preempted, require_int
 from dist_ckpt.events import log
 from dist_ckpt.protocol.group import Vote
 from dist_ckpt.protocol.job import Job
@@ -29,7 +29,7 @@ class Scheduler:
         self._last_call = self._last_save = job.anchor.time
         self._open_vote: Vote | None = None
         self._carried = Votes(0)
-        self._has_warned = False
+        self._has_warned = self._has_stopped = False
 
     def watch(self) -> None:
         self._signals.start()
@@ -40,19 +40,27 @@ class Scheduler:
         self._signals.stop()
         if self._notices:
             self._notices.stop()
+            if self._notices.received and not self._has_stopped:  # the next watch would take it for an old one
+                self._signals.hand_on()
+            self._notices = None
 
     def maybe_save(self, step: int, metrics: object) -> bool:
         job, step = self._job, require_int("step", step, 0)
         job.require_open()
         self.watch()
+        if not job.has_claimed:  # claiming is a collective, which no rank may enter alone
+            job.group.vote("maybe_save", step).count()
         job.claim()
         if not self._has_advanced(step):
+            self._count_open_vote()
+            self._open_vote = job.group.vote("repeat", step)  # the step may have advanced on other ranks
             return False
-        decision = decide(self._vote(step, metrics), self.policy)
+        votes = self._vote(step, metrics)
+        decision = decide(votes, self.policy)
         if decision is Decision.SAVE_AND_STOP:
-            job.save_and_stop(step, metrics)
+            self._save_and_stop(step, metrics)
         if decision is not Decision.TRAIN_ON:
-            job.in_flight.collect()
+            job.in_flight.collect(is_news=Votes.UNSEEN in votes)
         if decision in (Decision.TRAIN_ON, Decision.COLLECT):
             return False
         if decision is Decision.SAVE_IF_BETTER and job.group.on_leader(job.coordinator.improves, metrics) is False:
@@ -60,6 +68,14 @@ class Scheduler:
             return False
         job.save_async(step, metrics)
         return True
+
+    def _save_and_stop(self, step: int, metrics: object) -> None:
+        try:
+            self._job.save_and_stop(step, metrics)
+        except Preempted:
+            self._has_stopped = True
+            self._signals.answer()
+            raise
 
     def _has_advanced(self, step: int) -> bool:
         if self._anchor is not self._job.anchor:  # the state was saved or restored since the last step
@@ -91,6 +107,7 @@ class Scheduler:
             Votes.SLOW: now - self._last_call > _SLOW_STEP_SECONDS,
             Votes.WRITING: job.in_flight.is_writing,
             Votes.FAILED: job.in_flight.has_failed,
+            Votes.UNSEEN: job.in_flight.is_unseen,
             Votes.NOT_BETTER: is_judge and not (isinstance(metrics, Mapping) and job.coordinator.improves(metrics)),
         }
         carried, self._carried = self._carried, Votes(0)

@@ -19,6 +19,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _watches: list[SignalWatch] = []
 _previous: dict[int, Any] = {}
 _forking = threading.local()
+_is_unanswered = False  # whether the process was asked to stop, and no watch has acted on it
 
 
 class SignalWatch:
@@ -31,14 +32,25 @@ class SignalWatch:
     def start(self) -> None:
         if self._has_started:
             return
-        self._has_started = True
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
+            if self not in _watches:  # an interrupted start is done again
+                _watches.append(self)
+            for number in SIGNALS:
+                if _previous.setdefault(number, signal.getsignal(number)) == signal.getsignal(number):
+                    signal.signal(number, _on_signal)
+        else:
             log.warning("Only the main thread can catch signals, so SIGTERM will end this job without a save.")
-            return
-        _watches.append(self)
-        for number in SIGNALS:
-            if number not in _previous:
-                _previous[number] = signal.signal(number, _on_signal)
+        if _is_unanswered:
+            self.received = True
+        self._has_started = True
+
+    def hand_on(self) -> None:
+        """Ask the next watch that starts to stop."""
+        _set_unanswered(True)
+
+    def answer(self) -> None:
+        self.received = False
+        _set_unanswered(False)
 
     def stop(self) -> None:
         if self in _watches:
@@ -47,9 +59,15 @@ class SignalWatch:
                 _put_back()
 
 
+def _set_unanswered(value: bool) -> None:
+    global _is_unanswered
+    _is_unanswered = value
+
+
 def _on_signal(number: int, frame: FrameType | None) -> None:
     for watch in _watches:
         watch.received = True
+        watch.hand_on()
     previous = _previous.get(number)
     if callable(previous):
         with contextlib.suppress(SystemExit if _watches else ()):  # type: ignore[arg-type]  # we exit too, after saving
@@ -57,23 +75,24 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def _put_back() -> None:
-    for number in list(_previous):
-        previous = _previous.pop(number)
+    for number, previous in list(_previous.items()):
         if signal.getsignal(number) is _on_signal:  # a handler that was set after ours stays
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
+        del _previous[number]
 
 
 @contextlib.contextmanager
 def starting_workers() -> Iterator[None]:
     """Processes started in this block inherit the signals blocked, until they call `shield_worker`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def shield_worker() -> None:
+def shield_worker(trainer: int | None = None) -> None:
     """Make a data-loading worker obey these signals only when its trainer sends them.
 
     A worker that died with the whole process group would crash the trainer before it could save. One that
@@ -85,13 +104,13 @@ def shield_worker() -> None:
         os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         return
-    parents = {os.getppid(), getattr(multiprocessing.parent_process(), "pid", None)}
-    parent = os.getppid()
+    parent = os.getppid()  # which may be a fork server
+    trainer = trainer or getattr(multiprocessing.parent_process(), "pid", parent)
 
     def listen() -> None:
         while True:
             received = signal.sigwaitinfo(SIGNALS)
-            if (received.si_signo == signal.SIGTERM and received.si_pid in parents) or os.getppid() != parent:
+            if (received.si_signo == signal.SIGTERM and received.si_pid == trainer) or os.getppid() != parent:
                 os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -116,9 +135,10 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     _watches.clear()
+    _set_unanswered(False)
     _put_back()
     if _forking.mask is not None:
-        shield_worker()
+        shield_worker(os.getppid())  # multiprocessing still names the trainer's own parent
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

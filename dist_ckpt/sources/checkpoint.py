@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StepMismatchError
-from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum
+from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, read_twice
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.format.manifest import parse_manifest
+from dist_ckpt.format.manifest import Manifest, parse_manifest
 from dist_ckpt.format.names import MANIFEST, receipt_name
 from dist_ckpt.format.receipt import Receipt, parse_receipt
 from dist_ckpt.format.tree import Tree
@@ -19,8 +19,7 @@ from dist_ckpt.storage import Store
 class Checkpoint(Readable):
     def __init__(self, folder: Store, manifest_bytes: bytes | None = None) -> None:
         self.folder, self.url = folder, folder.url
-        self.manifest_bytes = folder.read(MANIFEST, MAX_DOCUMENT_BYTES) if manifest_bytes is None else manifest_bytes
-        self.manifest = parse_manifest(self.manifest_bytes, folder.url_of(MANIFEST))
+        self.manifest_bytes, self.manifest = read_twice(_open_manifest, folder, manifest_bytes)
         self.summary, self.contents, self.config = self.manifest.summary, self.manifest.contents, self.manifest.config
         self._grids: dict[int, tuple[Grid, list[int]]] = {}
         self._receipts: dict[int, Receipt] = {}
@@ -96,6 +95,9 @@ class Checkpoint(Readable):
         return self._receipts[rank]
 
     def receipt_bytes(self, rank: int) -> bytes:
+        return read_twice(self._read_receipt, rank)
+
+    def _read_receipt(self, rank: int) -> bytes:
         name = receipt_name(rank)
         try:
             data = self.folder.read(name, MAX_DOCUMENT_BYTES)
@@ -108,6 +110,11 @@ class Checkpoint(Readable):
 
     def damaged(self, name: str, problem: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.folder.url_of(name)} {problem}.")
+
+
+def _open_manifest(folder: Store, data: bytes | None) -> tuple[bytes, Manifest]:
+    data = folder.read(MANIFEST, MAX_DOCUMENT_BYTES) if data is None else data
+    return data, parse_manifest(data, folder.url_of(MANIFEST))
 
 
 def _source(sources: list[int], rank: int | None) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, some
-from dist_ckpt.format.document import checksum
+from dist_ckpt.format.document import checksum, read_twice
 from dist_ckpt.format.receipt import Piece, ShardFile
 from dist_ckpt.format.shards import is_sound
 from dist_ckpt.sources.readable import ChunkRead
@@ -48,7 +48,7 @@ def read_ranges(
 
     def read(job: tuple[ShardFile, list[_BlockRange]]) -> None:
         with scratch.borrow() as buffer:
-            _read_batch(folder, *job, buffer)
+            read_twice(_read_batch, folder, *job, buffer)
 
     folder.runtime.map(read, batches, folder.readers)
     return total

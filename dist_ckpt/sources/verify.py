@@ -33,7 +33,11 @@ def buffers_for(files: Iterable[tuple[int, ShardFile]]) -> BufferPool:
 
 
 def read_and_check(folder: Store, rank: int, file: ShardFile, buffer: memoryview) -> Damage | None:
-    """Read a whole shard file into `buffer`, which has its size."""
+    """Read a whole shard file into `buffer`, which has its size. Damage must show twice."""
+    return _read_and_check(folder, rank, file, buffer) and _read_and_check(folder, rank, file, buffer)
+
+
+def _read_and_check(folder: Store, rank: int, file: ShardFile, buffer: memoryview) -> Damage | None:
     url = folder.url_of(file.name)
     try:
         size = folder.read_into(file.name, 0, [buffer])

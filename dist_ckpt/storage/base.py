@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import errno
 import posixpath
 import threading
 from abc import ABC, abstractmethod
@@ -91,7 +93,11 @@ class Store(ABC):
 
     @abstractmethod
     def _create(self, path: str, data: bytes) -> bool:
-        """Write a whole, durable file unless one exists; False if the store refused for that reason."""
+        """Write a whole file unless one exists; False if the store refused for that reason."""
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        """In any order, and with as few requests as the store allows."""
+        self.runtime.map(self.delete, paths, self.writers)
 
     def sync(self, path: str = "") -> None:  # noqa: B027
         """Make a folder's list of names durable."""
@@ -117,21 +123,30 @@ class Store(ABC):
         A write whose reply was lost looks like a failure or a refusal, so both are settled by reading back.
         After a `StorageError` the file may still appear.
         """
-        failure = None
         try:
-            if self._create(path, data):
-                return True
+            is_made, failure = self._create(path, data), None
         except StorageError as error:
-            failure = error
+            is_made, failure = False, error
         try:
-            ours = self.read(path, len(data)) == data
+            ours = is_made or self.holds(path, data)
+            if failure and not ours:
+                ours = self.read(path, len(data)) == data  # fails if nothing is there
         except CorruptCheckpointError:
             return False
         except StorageError as error:
-            raise StorageError(str(failure or error)) from error
+            raise failure or StorageError(str(error)) from (failure.__cause__ if failure else error)
         if ours:
+            # A failed flush is final: the kernel reports it once, and a second flush would succeed with nothing done.
             self.sync(path.rpartition("/")[0])
         return ours
+
+    def holds(self, path: str, data: bytes) -> bool:
+        """Whether a small file has exactly these bytes. A "no" is believed when it comes twice."""
+        for _ in range(2):
+            with contextlib.suppress(CorruptCheckpointError, MissingFileError):
+                if self.read(path, len(data)) == data:
+                    return True
+        return False
 
     def honours_create(self, path: str, data: bytes) -> bool:
         """Whether creating `path` again is refused. It already holds `data`, so the test harms nothing."""
@@ -166,10 +181,13 @@ class Store(ABC):
         except CheckpointError:
             raise
         except Exception as error:
-            raise self._failed(verb, path, getattr(error, "strerror", None) or repr(error)) from error
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            raise self._failed(verb, path, getattr(error, "strerror", None) or repr(error), is_full) from error
 
-    def _failed(self, verb: str, path: str, cause: str) -> StorageError:
-        return StorageError(f"Cannot {verb} {self.url_of(path)}: {cause}.")
+    def _failed(self, verb: str, path: str, cause: str, is_full: bool = False) -> StorageError:
+        error = StorageError(f"Cannot {verb} {self.url_of(path)}: {cause}.")
+        error.is_full = is_full
+        return error
 
     def _check_size(self, path: str, size: int, limit: int) -> None:
         if size > limit:
@@ -186,3 +204,11 @@ def fill(buffers: Sequence[memoryview], data: bytes | memoryview) -> list[memory
         if count < len(buffer):
             return [buffer[count:], *buffers[index + 1 :]]
     return []
+
+
+def list_twice(listing: Callable[[], R], nothing: R) -> R:
+    """A folder counts as absent only if it is reported so twice."""
+    for _ in range(2):
+        with contextlib.suppress(FileNotFoundError):
+            return listing()
+    return nothing

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from dist_ckpt.storage.base import Store, fill
+from dist_ckpt.storage.base import Store, fill, list_twice
 
 R = TypeVar("R")
 
@@ -101,10 +101,7 @@ class FsspecStore(Store):
 
     def _entries(self, path: str) -> dict[str, Any]:
         def call() -> dict[str, Any]:
-            try:
-                listed = self._fs.ls(self._full(path), detail=True)
-            except FileNotFoundError:
-                return {}
+            listed: list[Any] = list_twice(lambda: self._fs.ls(self._full(path), detail=True), [])
             inside = (entry for entry in listed if entry["name"].strip("/") != self._full(path).strip("/"))
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
 

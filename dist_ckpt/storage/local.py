@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from dist_ckpt.storage import file_io
-from dist_ckpt.storage.base import Store
+from dist_ckpt.storage.base import Store, list_twice
 from dist_ckpt.storage.buffers import MIB, BufferPool
 
 T = TypeVar("T")
@@ -36,25 +36,19 @@ class LocalStore(Store):
         self._aligned = BufferPool(8 * MIB + 2 * file_io.SECTOR)
 
     def names(self, path: str = "") -> list[str]:
-        def call() -> list[str]:
-            try:
-                return os.listdir(self._full(path))
-            except FileNotFoundError:
-                return []
-
-        return self._bounded("list", path, call)
+        return self._bounded("list", path, lambda: list_twice(lambda: os.listdir(self._full(path)), []))
 
     def sizes(self, path: str = "") -> dict[str, int]:
         def call() -> dict[str, int]:
             found = {}
-            with contextlib.suppress(FileNotFoundError), os.scandir(self._full(path)) as entries:
+            with os.scandir(self._full(path)) as entries:
                 for entry in entries:
                     with contextlib.suppress(FileNotFoundError):
                         if entry.is_file():
                             found[entry.name] = entry.stat().st_size
             return found
 
-        return self._bounded("list", path, call)
+        return self._bounded("list", path, lambda: list_twice(call, {}))
 
     def read(self, path: str, limit: int) -> bytes:
         def call() -> bytes:
@@ -109,7 +103,6 @@ class LocalStore(Store):
                     if os.path.lexists(target):
                         return False
                     os.replace(temporary, target)
-            _sync_folder(os.path.dirname(target))
             return True
 
         return self._bounded("create", path, call)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import bisect
+import functools
 import io
 import itertools
 import random
@@ -26,6 +27,7 @@ R = TypeVar("R")
 
 _ATTEMPTS = 10
 _ATTEMPTS_BEFORE_FIRST_ANSWER = 4  # most likely a mistyped endpoint
+_KEYS_PER_DELETE = 1000
 _PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "SlowDown"}
 _SETUP_ERRORS = (
@@ -131,6 +133,25 @@ class S3Store(Store):
     def delete(self, path: str) -> None:
         self._run("delete", path, lambda: self._on_object("delete_object", path))
 
+    def delete_many(self, paths: Sequence[str]) -> None:
+        for start in range(0, len(paths), _KEYS_PER_DELETE):
+            batch = paths[start : start + _KEYS_PER_DELETE]
+            super().delete_many(self._run("delete", batch[0], functools.partial(self._delete_batch, batch)))
+
+    async def _delete_batch(self, paths: Sequence[str]) -> Sequence[str]:
+        """Returns the paths to delete one by one: those that failed, or all if the server lacks this call."""
+        keys = {self._full(path).partition("/")[2]: path for path in paths}
+        request = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+        try:
+            reply = await self._session.fs._call_s3(
+                "delete_objects", Bucket=self.root.partition("/")[0], Delete=request
+            )
+        except OSError as error:
+            if _answer(error)[0] not in (400, 403, 405, 501):
+                raise
+            return paths
+        return [keys[failed["Key"]] for failed in reply.get("Errors", ())]
+
     def _list(self, path: str) -> tuple[dict[str, int], list[str]]:
         bucket, _, prefix = f"{self._full(path)}/".partition("/")
         query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
@@ -182,7 +203,7 @@ class S3Store(Store):
         if status in (401, 403):
             return self._failed(verb, path, f"access refused ({code}). Check the credentials and their permissions")
         if status:
-            return self._failed(verb, path, f"the server answered {status} {code}")
+            return self._failed(verb, path, f"the server answered {status} {code}", status == 507 or "Quota" in code)
         if isinstance(error, asyncio.TimeoutError):
             return self._failed(verb, path, f"no answer in {self.deadline:g} s")
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__

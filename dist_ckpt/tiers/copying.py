@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError, UsageError
+from dist_ckpt.errors import CorruptCheckpointError, StorageError
 from dist_ckpt.events import Progress
-from dist_ckpt.format.claim import Claim, read_claim
-from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, seal
-from dist_ckpt.format.names import MANIFEST, PINS, generation_path, receipt_name
+from dist_ckpt.format.names import MANIFEST, CheckpointId, receipt_name
 from dist_ckpt.format.receipt import ShardFile
 from dist_ckpt.run import commit, pins
 from dist_ckpt.run.entry import read_entry
-from dist_ckpt.run.run import Run
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.verify import buffers_for, read_and_check
 from dist_ckpt.storage import Store
 
 
 @contextlib.contextmanager
-def copying(checkpoint: Checkpoint, source: Store | None, target: Store, owner: str | None = None) -> Iterator[Store]:
-    """Keep retention away at both ends, and yield the folder to fill. `source` is the checkpoint's run, if any."""
-    summary = checkpoint.summary
-    claim = Claim(summary.job_id, summary.run_id, summary.lineage)
-    if not target.create(generation_path(summary.generation), seal(claim)):
-        theirs = read_claim(target, summary.generation)
-        if theirs is not None and theirs != claim:
-            raise two_jobs(source or checkpoint.folder, target, summary.generation)
+def holding(found: CheckpointId, source: Store | None, target: Store, owner: str | None) -> Iterator[None]:
+    """Keep retention away at both ends. `source` is the checkpoint's run, if it has one."""
     with contextlib.ExitStack() as held:
-        held.enter_context(pins.marking(target, summary.id, "hold", owner))
+        held.enter_context(pins.marking(target, found, "hold", owner))
+        _require_no_deletion(target, found)
         if source is not None:
             with contextlib.suppress(StorageError):  # a read-only source can still be copied
-                held.enter_context(pins.marking(source, summary.id, "hold", owner))
-            pins.require_present(source, summary.id)
-        yield target.child(summary.id.folder)
+                held.enter_context(pins.marking(source, found, "hold", owner))
+            pins.require_present(source, found)
+        yield
 
 
 def copy_ranks(
@@ -72,16 +64,16 @@ def copy_ranks(
 
     def copy_receipt(rank: int) -> int:
         name, data = receipt_name(rank), checkpoint.receipt_bytes(rank)
-        if name in present and _holds(folder, name, data):
+        if name in present and folder.holds(name, data):
             return 0
         folder.put(name, data)
-        if not _holds(folder, name, data):
+        if not folder.holds(name, data):
             raise StorageError(f"The copy did not arrive whole: {folder.url_of(name)} differs from its source.")
         return len(data)
 
     written = sum(folder.runtime.map(copy_file, files, workers))
-    if written:
-        folder.sync()
+    if files:
+        folder.sync()  # also what an earlier copy left, which may have been killed before this
     return written + sum(folder.runtime.map(copy_receipt, ranks, workers))
 
 
@@ -97,30 +89,33 @@ def unfinished_ranks(checkpoint: Checkpoint, visible: dict[str, int]) -> list[in
     ]
 
 
+def unvouched_ranks(checkpoint: Checkpoint, folder: Store, ranks: Sequence[int]) -> list[int]:
+    """Those of the ranks whose sound receipt is not there. A rank writes it once it has verified its files."""
+    unfinished = set(unfinished_ranks(checkpoint, folder.sizes()))
+
+    def is_vouched(rank: int) -> bool:
+        return rank not in unfinished and folder.holds(receipt_name(rank), checkpoint.receipt_bytes(rank))
+
+    return [rank for rank, vouched in zip(ranks, folder.map(is_vouched, ranks), strict=True) if not vouched]
+
+
 def publish_copy(checkpoint: Checkpoint, folder: Store) -> None:
-    visible = folder.sizes()
+    run, found, visible = folder.parent(), checkpoint.summary.id, folder.sizes()
     if unfinished_ranks(checkpoint, visible):
         raise StorageError(f"Files vanished from {folder.url} during the copy.")
-    if MANIFEST in visible and read_entry(folder.parent(), checkpoint.summary.id).is_damaged:
+    if MANIFEST in visible and read_entry(run, found).is_damaged:
         folder.delete(MANIFEST)
+    # Whoever made the folder or wrote a receipt may have been killed before it was durable.
+    run.sync()
+    folder.sync()
     commit.publish(folder, checkpoint.manifest_bytes)
+    # A sweep that has not announced itself by now will see the manifest, and one that is over shows in the files.
+    _require_no_deletion(run, found)
+    if unfinished_ranks(checkpoint, folder.sizes()) or not folder.holds(MANIFEST, checkpoint.manifest_bytes):
+        folder.delete(MANIFEST)
+        raise StorageError(f"The copy did not arrive whole in {folder.url}.")
 
 
-def copy_pins(source: Store, target: Run) -> None:
-    for found in sorted(pins.Marks(source).pinned - pins.Marks(target.store).pinned):
-        if target.entry(found).committed:
-            target.store.put(f"{PINS}/{found.folder}", b"")
-
-
-def _holds(folder: Store, name: str, data: bytes) -> bool:
-    try:
-        return folder.read(name, MAX_DOCUMENT_BYTES) == data
-    except (MissingFileError, CorruptCheckpointError):
-        return False
-
-
-def two_jobs(source: Store, target: Store, generation: int) -> UsageError:
-    return UsageError(
-        f"Generation {generation} was written by one job in {source.url} and by another in {target.url}: their "
-        "histories have parted and must not be mixed. Copy to a new location."
-    )
+def _require_no_deletion(run: Store, found: CheckpointId) -> None:
+    if found in pins.Marks(run).marked("deleting"):
+        raise StorageError(f"{run.url_of(found.folder)} is being deleted, and can be copied there once that is over.")

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 from collections.abc import Callable
 
-from dist_ckpt.errors import CorruptCheckpointError, StorageError, UsageError
+from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError, UsageError
 from dist_ckpt.events import Event, Meter, log
 from dist_ckpt.format.names import CheckpointId, is_own_file
 from dist_ckpt.run import pins
-from dist_ckpt.run.prune import prune
-from dist_ckpt.run.retention import Keep
+from dist_ckpt.run.deletion import delete_all
+from dist_ckpt.run.entry import Entry
+from dist_ckpt.run.ledger import Ledger
+from dist_ckpt.run.places import diverged, has_seen, require_two_places
+from dist_ckpt.run.prune import require_sound
+from dist_ckpt.run.retention import Keep, leftovers, surplus
 from dist_ckpt.run.run import MAX_LISTINGS, Run
 from dist_ckpt.run.search import with_checkpoint
-from dist_ckpt.run.view import Which
+from dist_ckpt.run.view import RunView, Which
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
-from dist_ckpt.storage.local import LocalStore, final_name
+from dist_ckpt.storage.local import final_name
 from dist_ckpt.tiers import copying
 from dist_ckpt.tiers.replicator import Replicator
 from dist_ckpt.tiers.tier import Tier
@@ -39,80 +42,97 @@ class CopyCommand(Replicator):
     ) -> None:
         if target.is_one_checkpoint():
             raise UsageError(f"{target.url} is one checkpoint, and is never written to. Copy to a run's folder.")
-        if _is_same_place(source.store, target.store):
-            raise UsageError(f"{target.url} is where the checkpoints already are. Copy to another location.")
+        require_two_places(source.store, target.store)
         super().__init__(source, Tier(target, keep), report, recheck=recheck)
         self._meter, self._workers = meter, workers
+        self._may_delete = False
 
     def copy_once(self, which: Which | None = None) -> None:
         """Copy one checkpoint, or by default all that the source has now."""
-        if which is not None or self.source.is_one_checkpoint():
-            with_checkpoint(self.source, "latest" if which is None else which, self._copy_chosen)
-            self._tidy(set())
+        run = self.source.run
+        if which is not None or run.is_one_checkpoint():
+            with_checkpoint(run, "latest" if which is None else which, self._copy_chosen)
+            self.tidy()
             return
         for _ in range(MAX_LISTINGS):
-            commits = self.source.view().commits
-            if not commits:
-                raise self.source.no_checkpoint()
             # A job that saves faster than this copies must not keep it going for ever: newer commits are left.
-            limit = commits[0].id
-            self.catch_up(limit)
-            if limit in self.failures or any(entry.id >= limit for entry in self.target.view().commits):
+            if not self._refresh().commits:
+                raise run.no_checkpoint()
+            if self.catch_up():
+                self.copy_milestones()
                 return
-        raise self.source.outrun()
+        raise run.outrun()
 
     def follow(self, interval: float) -> None:
         """Mirror a live run until interrupted. Only the first round fails when a store does."""
-        if self.source.is_one_checkpoint():
-            raise UsageError(f"{self.source.url} is one checkpoint, which never changes. Follow the run's folder.")
-        if not self.source.ids():
-            log.warning("There is no checkpoint in %s yet. Waiting for one.", self.source.url)
-        self.catch_up()
+        run = self.source.run
+        if run.is_one_checkpoint():
+            raise UsageError(f"{run.url} is one checkpoint, which never changes. Follow the run's folder.")
+        if not run.ids():
+            log.warning("There is no checkpoint in %s yet. Waiting for one.", run.url)
+        self._follow_once(interval)
         while True:
-            self.source.runtime.sleep(interval)
+            run.runtime.sleep(interval)
             try:
-                self.catch_up()
+                self._follow_once(interval)
             except (StorageError, CorruptCheckpointError) as error:
                 log.warning("%s Trying again in %g s.", error, interval)
 
+    def tidy(self, spare: CheckpointId | None = None, *, is_full: bool = False) -> None:
+        target, view = self.target, self.target.view()
+        doomed = surplus(view, self.keep, is_full=is_full) if self._may_delete else []
+        # The generation of what is being copied has its fence there, so nothing before it is still being saved.
+        if self._may_delete and (spare is None or spare.generation in self._staked):
+            bound = spare or target.newest
+            doomed += [one for one in leftovers(view, bound.generation) if one.id < bound]
+        marks = pins.Marks(target.store) if doomed else None
+        doomed = [one for one in doomed if marks and one.id != spare and not marks.protect(one, is_full=is_full)]
+        if any(entry.committed for entry in doomed):
+            try:
+                require_sound(target, view.commits[0], self._meter)
+            except (CorruptCheckpointError, MissingFileError) as error:
+                if spare is None and isinstance(error, CorruptCheckpointError):
+                    raise
+                doomed = [entry for entry in doomed if not entry.committed]
+        for failure in delete_all(target, sorted(doomed, key=lambda entry: entry.id), self._report, is_full=is_full):
+            raise failure
+
+    def _refresh(self) -> RunView:
+        theirs = self.target.refresh()  # first: what a live job has copied there is then known at the source
+        ours = self.source.refresh()
+        self._may_delete = self.compare(ours, theirs)
+        return ours
+
+    def _follow_once(self, interval: float) -> None:
+        """It looks for a newer checkpoint after each `interval` of copying."""
+        clock, is_done = self.source.run.runtime.monotonic, False
+        while not is_done:
+            self._refresh()
+            is_done = self.catch_up(functools.partial(lambda deadline: clock() > deadline, clock() + interval))
+            self.copy_milestones()
+
     def _copy_chosen(self, checkpoint: Checkpoint) -> None:
-        summary = checkpoint.summary
-        latest, there = self.target.view().head, self.target.entry(summary.id).summary
-        if (latest and latest.run_id != summary.run_id) or (there and there != summary):
-            raise UsageError(
-                f"{checkpoint.url} and {self.target.url} are of two different runs, which must not be mixed. "
-                "Copy to a new location."
-            )
+        summary, theirs = checkpoint.summary, self.target.refresh()
         around = Run(checkpoint.folder).around()
         run = around[0] if around and around[1] == summary.id else None
-        if there is None or self._recheck:
-            self.copy(checkpoint, run)
+        chosen = RunView(checkpoint.url, run.ids() if run else [], [Entry.of(checkpoint)])
+        # An old checkpoint is compared by way of its run's latest, which knows more.
+        self._may_delete = self.compare(run.view() if run else chosen, theirs)
+        there = next((entry for entry in theirs.commits if entry.id == summary.id), None)
+        if there and there.summary and there.summary != summary:
+            raise diverged(chosen, theirs)
+        if theirs.tip and theirs.tip.id < summary.id and not has_seen(chosen, theirs.tip):
+            raise diverged(chosen, theirs)
         if run is not None:
-            copying.copy_pins(run.store, self.target)
+            self.source = Ledger(run)
+            self.read_pins()
+        if there is None or there.summary is None or self._recheck:
+            self.copy(checkpoint, run.store if run else None)
 
     def _copy_files(self, checkpoint: Checkpoint, folder: Store) -> int:
         summary = checkpoint.summary
-        leftovers = [name for name in folder.names() if is_own_file(name) and final_name(name) != name]
+        unfinished = [name for name in folder.names() if is_own_file(name) and final_name(name) != name]
+        folder.delete_many(unfinished)  # of a copy that was killed
         with self._meter(f"Copying step {summary.step}", summary.bytes) as progress:
             ranks = range(summary.world_size)
-            written = copying.copy_ranks(checkpoint, folder, ranks, workers=self._workers, progress=progress)
-        for name in leftovers:  # of a copy that was killed
-            folder.delete(name)
-        return written
-
-    def _tidy(self, waiting: set[CheckpointId]) -> None:
-        if self.keep.last is not None and self.target.ids():
-            for entry, freed in prune(self.target, self.keep, self._meter, sound=self.sound):
-                self._report(Event("deleted", entry.id.step, entry.folder.url, freed))
-
-
-def _is_same_place(source: Store, target: Store) -> bool:
-    """With other options, one URL may name another server. Only on the same one does a mark show at both ends."""
-    if isinstance(source, LocalStore) and isinstance(target, LocalStore):
-        return os.path.realpath(source.root) == os.path.realpath(target.root)
-    if source.url != target.url:
-        return False
-    owner = source.runtime.token(4)
-    with contextlib.suppress(StorageError), pins.marking(source, CheckpointId(0, 0, 0), "hold", owner):
-        return bool(pins.Marks(target).marked("hold", owner))
-    return False
+            return copying.copy_ranks(checkpoint, folder, ranks, workers=self._workers, progress=progress)

@@ -36,7 +36,7 @@ def _list_run(run: Run) -> list[Listed]:
             "latest": entry.committed and entry is view.commits[0],
             "best": entry.id == best,
             "pinned": entry.id in pinned,
-            "abandoned": entry.committed and entry.id not in view.line,
+            "abandoned": entry.committed and not view.line.includes(entry.id, entry.job),
             "incomplete": not entry.committed,
             "damaged": entry.is_damaged,
             "unreadable": entry.error is not None and not entry.is_damaged,

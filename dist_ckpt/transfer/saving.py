@@ -98,7 +98,7 @@ class LiveShard(Shard):
         self._taken = _Taken(chunks, tensors, own_tensors, own_values, shared_values)
 
     def write(self, folder: Store, attempt: Attempt) -> ShardReport:
-        taken, self._taken = self._taken, None
+        taken = self._taken
         assert taken is not None
         receipt = msgspec.structs.replace(
             attempt.receipt(self._rank), tensors=taken.own_tensors, values=taken.own_values
@@ -107,6 +107,9 @@ class LiveShard(Shard):
 
     def contents(self, division: Division, reports: Sequence[ShardReport]) -> Contents:
         return self._plan.contents(division, [report.values for report in reports])
+
+    def let_go(self) -> None:
+        self._taken = None
 
     def release(self) -> None:
         self._capture, self._taken = Capture(), None

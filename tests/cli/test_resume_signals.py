@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from dist_ckpt.launcher.torchrun import Launcher
+from dist_ckpt.run.handoff import Handoff
+
 # Reports each signal. A line on stdin ends it, and says whether the job had committed.
 STAND_IN = """
 import json, os, signal, sys
@@ -75,3 +78,36 @@ def test_torchrun_is_stopped_when_the_command_is_killed(tmp_path):
     with start(tmp_path) as process:
         process.kill()
         assert process.stdout.readline() == "SIGTERM\n"
+
+
+# Stands in for torch.distributed.run, and ends with one of its exceptions.
+FAILING = """
+import json, os, types
+class SignalException(Exception): pass
+class ChildFailedError(Exception):
+    def __init__(self, *codes):
+        self.failures = {{rank: types.SimpleNamespace(exitcode=code) for rank, code in enumerate(codes)}}
+if {committed}:
+    open(json.loads(os.environ["DIST_CKPT_RESUME"])["preempted_file"], "w").close()
+raise {error}
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "committed", "is_shown"),
+    [
+        ("SignalException()", True, False),
+        ("ChildFailedError(75, -15)", True, False),
+        ("ChildFailedError(75, 1)", True, True),
+        ("OSError()", True, True),
+        ("SignalException()", False, True),
+        ("ChildFailedError(75)", False, True),
+    ],
+)
+def test_only_a_clean_preemption_has_no_traceback(tmp_path, monkeypatch, capfd, error, committed, is_shown):
+    (tmp_path / "torch/distributed").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/distributed/run.py").write_text(FAILING.format(error=error, committed=committed))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert Launcher().run([], None, Handoff("run", False)) == (75 if committed else 1)
+    assert ("Traceback" in capfd.readouterr().err) == is_shown

@@ -21,7 +21,7 @@ def uninterrupted(rank, steps):
     return trainer.batches, trainer.losses
 
 
-def test_signals_commit_and_exit_75_and_a_rollback_happens_once(tmp_path, run):
+def test_signals_commit_and_exit_75_and_a_rollback_happens_once(tmp_path, run, capfd):
     resume = ["dist-ckpt", "resume", run, "--world-size=2"]
     rollback = [*resume, f"--step={SAVE_EVERY}", "--max-restarts=1", "--"]
 
@@ -29,19 +29,23 @@ def test_signals_commit_and_exit_75_and_a_rollback_happens_once(tmp_path, run):
         assert process.wait(PATIENCE) == 75
         step = committed_steps(run)[-1]
         assert [jobs.last("step", rank)["step"] for rank in range(2)] == [step, step]
+        output = capfd.readouterr().err
+        print(output)
+        assert "Traceback" not in output
         return step
 
     with Jobs(tmp_path) as jobs:
         process = jobs.start([*resume, "--allow-empty", "--"], workers=2)
         jobs.wait_for_training(process, 2, PAST_A_COMMIT)
-        process.send_signal(signal.SIGTERM)
+        send(signal.SIGTERM, jobs.last("start", 1)["pid"])  # torchrun sees only workers that exit with 75
         preempted_at(process)
 
         process = jobs.start(rollback, workers=2)
         jobs.wait_for_training(process, 2, PAST_A_COMMIT)
         send(signal.SIGKILL, jobs.last("start", 1)["pid"], *jobs.last("step", 1)["workers"])
         jobs.wait_for_training(process, 2, 2)
-        send(signal.SIGUSR1, jobs.last("start", 0)["agent"])
+        print(capfd.readouterr().err)  # the crash has its tracebacks
+        process.send_signal(signal.SIGTERM)
         second = preempted_at(process)
 
         # The same command again, as after a requeue. This scheduler signals every process.

@@ -9,7 +9,7 @@ import sys
 import time
 
 from tests.simulation import mutants
-from tests.simulation.search import KNOWN, Tally, run_seeds
+from tests.simulation.search import Tally, run_seeds
 from tests.simulation.world import World
 
 BATCH = 500
@@ -49,18 +49,18 @@ def main():
     seeds = collections.defaultdict(list)
     for _, seed, violation in sorted(total.violations):
         seeds[violation].append(seed)
-    if unknown := [one for one in sorted(total.violations) if one[2] not in KNOWN]:
+    if total.violations:
         with mutants.applied(options.mutant):
-            print(*World(unknown[0][1], trace=True).run().trace, sep="\n")
+            print(*World(min(total.violations)[1], trace=True).run().trace, sep="\n")
     for violation, found in seeds.items():
-        print(f"{'known: ' * (violation in KNOWN)}{violation}: {len(found)} schedules, such as seeds {found[:4]}")
+        print(f"{violation}: {len(found)} schedules, such as seeds {found[:4]}")
     print(", ".join(f"{count} {kind}" for kind, count in total.faults.most_common()))
     print(
         f"{total.schedules} schedules with a fault (seeds {options.first_seed} to {last_seed}), "
-        f"{total.faults.total()} faults, {total.calls} store calls, {len(unknown)} violations, "
+        f"{total.faults.total()} faults, {total.calls} store calls, {len(total.violations)} violations, "
         f"{total.schedules / total.cpu_seconds:.0f} schedules a CPU second, {time.monotonic() - started:.0f} s"
     )
-    return bool(unknown)
+    return bool(total.violations)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,9 @@ class Actor:
     def has_fenced(self, job, saved):
         return False
 
+    def attempts_in(self, disk):
+        return self.attempts if disk is self.disk else {}
+
     def store(self, process, disk):
         return FaultyStore(self.world, process, disk)
 
@@ -69,6 +72,7 @@ class Actor:
     def _main(self, rank, process):
         if not self.has_begun:
             self.has_begun = True
+            self.floors = dict(self.model.floors)
             self._earlier = {saved.job for saved in self.model.saves.values() if saved.is_acknowledged}
         try:
             self.work(rank, process)
@@ -86,6 +90,12 @@ class Actor:
     def may_fail_with(self, error):
         if type(error) is CheckpointError:  # any other exception, as it crosses the ranks
             return False
+        if isinstance(error, errors.UsageError):
+            return self.model.has_parted_histories()
+        if "start_over" in str(error):
+            return self.model.has_committed
+        if "is being deleted" in str(error) or "deletion that began" in str(error):
+            return self.is_command
         if isinstance(error, StorageError | errors.RankLostError | errors.CorruptCheckpointError):
             return bool(self.troubled) or self.model.has_rot or self.world.has_torn_checkpoint()
         return isinstance(error, CheckpointNotFoundError)
@@ -106,7 +116,7 @@ class Trainer(Actor):
         self._networks = [Network(world.kernel, len(self.processes)) for _ in range(2)]
         self.script = script
         self._pauses = [world.config.pace * rng.random() for _ in self.script]
-        self._gives_up = rng.random() < 0.3
+        self._gives_up = world.is_calm or rng.random() < 0.3
 
     def lose(self, process):
         process.is_dead = True
@@ -132,7 +142,7 @@ class Trainer(Actor):
         config, state, size = self.world.config, State(), len(self.processes)
         settings = Settings(
             self.store(process, self.disk),
-            config.keep,
+            config.keep_at(self.disk),
             config.best_rule,
             start_over=self._begin == "start over",
             backup=self.backup and self.store(process, self.backup),
@@ -160,7 +170,11 @@ class Trainer(Actor):
             self.model.acknowledged(self.disk, self.head)
 
     def _train(self, job, state, loader, process):
+        if self._begin != "latest":
+            self.world.has_rolled_back = True
         if self._begin == "start over":
+            if job.group.rank == 0:
+                self._note_known()
             state.stir(self.name.encode())
         elif self._begin == "rollback":
             if self._which is None:
@@ -184,6 +198,7 @@ class Trainer(Actor):
         state.train()
         if call == "go back":
             if self.world.config.rollbacks and state.step > 2:
+                self.world.has_rolled_back = True
                 self._restore(job, state, loader, state.step - 2)
                 self._claim(job)
         elif call == "milestone":
@@ -206,18 +221,19 @@ class Trainer(Actor):
         self.generation, self.is_registered = generation, bool(claim) and job_id.encode() in claim
         self._note_known()
 
-    def _note_known(self):
+    def _note_known(self, earlier=None):
         """A job that takes over supersedes all that is in its places, unless it was told that one is down."""
         for disk in [self.disk] if self.missed_backup else self.disks:
-            for saved in self.model.begun_in(disk):
+            for saved in self.model.begun_in(disk) + (earlier or {}).get(disk, []):
                 self.knows |= saved.knows
 
     def _restore(self, job, state, loader, which):
-        floors = {disk: self.model.floors.get(disk) for disk in self.disks}
+        floors = {disk: (self.model.floors.get(disk), disk.losses) for disk in self.disks}
         job.meet("restore", 0)
+        if job.group.rank == 0:
+            self.missed_backup = False
         source = self.source and self.store(job.runtime, self.source[0]).child(self.source[1].folder)
-        if job.group.rank == 0 and not self.is_reader:
-            self._note_known()
+        before = {disk: self.model.begun_in(disk) for disk in self.disks} if job.group.rank == 0 else {}
         done = job.restore(loader, which, source)
         summary = done and done.checkpoint.summary
         saved = self.model.saves[summary.job_id, summary.id.folder] if done else None
@@ -225,12 +241,16 @@ class Trainer(Actor):
             self.model.violation("a restore gave the wrong state")
         if job.group.rank == 0:
             self.world.note(job.runtime, "restored", which, saved)
+            reached = [self.disk] if self.missed_backup else self.disks
+            self.knows |= self.head.knows if self.head else set()
             self.head = saved
+            self._note_known(before)
             if which == "latest" and source is None:
-                reached = [self.disk] if self.missed_backup else self.disks
-                self.model.restored_latest(saved, filter(None, map(floors.get, reached)), done and done.skipped)
+                floors = [
+                    floor for disk in reached for floor, losses in [floors[disk]] if floor and losses == disk.losses
+                ]
+                self.model.restored_latest(saved, floors, done and done.skipped)
         if which != "latest":
-            self.world.has_rolled_back = True
             state.stir(self.name.encode())
 
     def _evaluate(self, job, state):

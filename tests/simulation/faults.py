@@ -31,7 +31,7 @@ def flip(data, rng):
 class FaultyStore(MemoryStore):
     def __init__(self, world, process, disk):
         super().__init__(disk, f"{disk.name}/run")
-        self.world, self.runtime = world, process
+        self.world, self.runtime, self._losses = world, process, disk.losses
 
     def _call(self, verb, path, effect):
         world, process, disk = self.world, self.runtime, self.disk
@@ -49,6 +49,8 @@ class FaultyStore(MemoryStore):
 
     def _change(self, path, data):
         world, disk = self.world, self.disk
+        if disk.losses != self._losses and self.runtime.is_dead:  # it was meant for the disk that is gone
+            return
         if data is not None and world.lacks_room(disk, path, data):
             self._fail("No space left on device", "write", path)
         if data is not None and world.is_flipping:
@@ -56,13 +58,13 @@ class FaultyStore(MemoryStore):
         before = disk.get(path)
         disk.set(path, data)
         if data is None and before:
-            disk.is_full = False
+            disk.full_until = 0.0
         world.model.changed(self.runtime.actor, disk, path, before, data, is_flipped=world.is_flipping)
 
     def _misbehave(self, kind, verb, path, effect):
         world, process, disk = self.world, self.runtime, self.disk
         kernel, rng = world.kernel, world.kernel.rng
-        is_copy = "/rank-" in path and disk is not process.actor.disk
+        is_copy = "/rank-" in path and path.split("/")[2] not in process.actor.attempts_in(disk)
         if (
             (kind in LIES and (path in process.fooled or not disk.get(path)))
             or (kind == "flipped copy" and not is_copy)
@@ -92,7 +94,7 @@ class FaultyStore(MemoryStore):
         elif kind == "outage":
             disk.down_until = kernel.now + rng.choice((0.3, 3, 100)) * rng.random()
         elif kind == "full":
-            disk.is_full = True
+            disk.full_until = kernel.now + rng.choice((0.3, 3, 1000)) * rng.random()
             return effect()
         elif kind != "error":
             if rng.random() < 0.5:

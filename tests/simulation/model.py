@@ -73,16 +73,19 @@ class Model:
 
     def changed(self, actor, disk, path, before, data, *, is_flipped):
         _, _, folder, *rest = path.split("/")
+        if folder == "fence" and data is not None and actor.is_reader and disk is actor.disk:
+            self.violation("a reader fenced a job")
         if not folder.startswith("step-") or not rest or data is before:
             return
-        if actor.is_reader and data is None:
+        if actor.is_reader and data is None and disk is actor.disk:
             self.violation("a reader deleted a file")
         if data is not None and rest != [MANIFEST]:
-            saved = actor.attempts.get(folder)
-            if saved and disk is actor.disk:
+            saved = actor.attempts_in(disk).get(folder)
+            if saved:
                 saved.files[rest[0]] = data
-            elif is_flipped and (landed_on := self.committed_in(disk, folder)):
-                self.rot(disk, landed_on)  # a second copier's bad write, after the first had published
+            elif is_flipped and before is not None:  # over what another copier has verified, or is about to
+                for saved in [saved for saved in self.saves.values() if saved.folder == folder]:
+                    self.rot(disk, saved)
         elif data is not None:
             self._published(actor, disk, folder, data)
         elif rest == [MANIFEST] and before in self._by_manifest:
@@ -97,7 +100,10 @@ class Model:
             saved.manifest, self.has_committed = manifest, True
             saved.is_fenced = any(other.has_fenced(actor, saved) for other in self._world.actors)
             return
-        saved, floor = self._by_manifest[manifest], self.floors.get(disk)
+        saved, floor = (
+            self._by_manifest[manifest],
+            actor.floors.get(disk) if actor.is_command else self.floors.get(disk),
+        )
         overrides = floor and floor.order < saved.order and floor not in saved.knows
         if overrides and (actor.is_command or saved.step < floor.step):
             self.violation("a copy superseded a checkpoint that its history has not seen")
@@ -169,5 +175,39 @@ class Model:
             elif saved.step < floor.step or saved.order < floor.order:
                 self.violation("a restore was older than an acknowledged checkpoint")
 
-    def have_parted(self, first, second):
-        return first is not None and second is not None and first not in second.line and second not in first.line
+    def has_parted_histories(self):
+        """Whether two checkpoints were made of which neither knew of the other, or two jobs had one generation."""
+        saves = [saved for saved in self.saves.values() if saved.manifest]
+        if any(one not in other.knows and other not in one.knows for one in saves for other in saves):
+            return True
+        claims = (disk.folders.get(f"{disk.name}/run/generations", {}) for disk in self._world.disks.values())
+        owners = {(name, json.loads(claim)["job_id"]) for files in claims for name, claim in files.items()}
+        return len(owners) > len(dict(owners)) or bool(self._rotten)
+
+    def folders_in_use(self, disk, every):
+        """Those with data that count against the room, as pinned and `keep_every` ones do not."""
+        root, used = f"{disk.name}/run", set()
+        for name in disk.folders.get(root, ()):
+            if name.startswith("step-") and any(file.startswith("rank") for file in disk.folders[f"{root}/{name}"]):
+                is_multiple = every and int(name[5:13]) % every == 0 and MANIFEST in disk.folders[f"{root}/{name}"]
+                if not is_multiple and name not in disk.folders.get(f"{root}/pins", ()):
+                    used.add(name)
+        return used
+
+    def check_at_rest(self, last, backup):
+        """After a job has restored and saved with no fault."""
+        config, disk = self._world.config, last.disk
+        if backup and not self.is_whole(backup, last.head):
+            self.violation("the backup did not catch up")
+        for place in last.disks:
+            keep = config.keep_at(place)
+            used = self.folders_in_use(place, keep.every)
+            if any(MANIFEST not in place.folders[f"{place.name}/run/{name}"] for name in used):
+                self.violation("the remains of a save or a copy were not swept")
+            current = [saved for saved in self.commits(place) if saved.folder in used and saved in last.head.line]
+            if keep.last and len(current) > keep.last + bool(config.best_rule) + (place is disk and bool(backup)):
+                self.violation("more is kept than the manual says")
+        acknowledged = [saved for saved in self.saves.values() if saved.is_acknowledged and saved.loss is not None]
+        is_plain = config.cast == "jobs" and not self._rotten
+        if is_plain and not all(self.has_better(self.whole(disk), saved) for saved in acknowledged):
+            self.violation("a takeover cost the best checkpoint")

@@ -144,6 +144,9 @@ class StateShard(Shard):
     def contents(self, division, reports):
         return _layout(self._size).contents
 
+    def let_go(self):
+        pass
+
     def release(self):
         pass
 

@@ -7,13 +7,6 @@ from dataclasses import dataclass, field
 from tests.simulation import mutants
 from tests.simulation.world import World
 
-# A milestone claims the run, and is reused after a rollback. `prune` fails if a job removes a folder first.
-KNOWN = (
-    "train failed needlessly with FencedError",
-    "a milestone of another history was reused",
-    "prune failed needlessly with StorageError",
-)
-
 
 @dataclass
 class Tally:

@@ -97,6 +97,12 @@ class MemoryStore(Store):
         full = self._full(path)
         self._call("delete", full, lambda: self._change(full, None))
 
+    def delete_many(self, paths):
+        if self.disk.posix:
+            super().delete_many(paths)
+        elif paths:
+            self._call("delete", self._full(paths[0]), lambda: [self._change(self._full(one), None) for one in paths])
+
     def sync(self, path=""):
         full = self._full(path)
 
@@ -125,10 +131,7 @@ class MemoryStore(Store):
             self._change(full, data)
             return True
 
-        made = self._call("create", full, create)
-        if made:
-            self.sync(path.rpartition("/")[0])
-        return made
+        return self._call("create", full, create)
 
     def _fetch(self, path):
         full = self._full(path)

@@ -1,12 +1,13 @@
 """One schedule: a seed draws the settings, the actors and the faults, and the model judges what happens."""
 
 import contextlib
+import functools
 import random
 from dataclasses import dataclass
 
 from greenlet import getcurrent
 
-from dist_ckpt.errors import CheckpointError, StorageError
+from dist_ckpt.errors import CorruptCheckpointError, DivergedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import BestRule
 from dist_ckpt.run.retention import Keep
@@ -16,12 +17,18 @@ from tests.simulation.kernel import Kernel, Process
 from tests.simulation.model import Model
 from tests.simulation.store import Disk
 
+# Who may follow the first trainer.
 CASTS = {
     "jobs": ("train", "train", "train", "read"),
-    "commands": ("train", "train", "rollback", "prune", "pin", "read"),
+    "commands": ("train", "train", "rollback", "start over", "prune", "pin", "read"),
+    "backed up": ("train", "train", "rollback", "read", "pin", "prune the backup", "copy", "train alone"),
+    "copies": ("train", "rollback", "copy", "copy", "prune the backup", "train in the copy", "copy back", "pin"),
+    "two disks": ("train", "train", "train", "train", "train alone", "rollback", "read", "copy"),
 }
-CALLS = ("save", "save", "save_async", "save_async", "milestone", "go back", "train")
-FAULTS = ("kill", "kill one rank", "error", "stall", "lost reply", "late write", "power loss")
+COPIED = ("backed up", "copies", "two disks")
+CALLS = ("save", "save", "save", "save_async", "save_async", "milestone", "go back", "train")
+# Besides the faults of single calls.
+EVENTS = ("rot", "lost disk", "backup down at the start")
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Config:
     best_rule: BestRule | None
     rollbacks: bool
     kinds: list[str]
+    has_room: bool  # for more than the manual asks for
     rate: float  # of faults, for each call
     stalls: tuple[float, ...]
     skew: float
@@ -47,12 +55,13 @@ class Config:
             backup_keep=choose((Keep(1), Keep(1), Keep(2, 3), Keep())),
             best_rule=choose((None, BestRule("loss", "min", 1))),
             rollbacks="rollback" in CASTS[cast],
-            kinds=[kind for kind in FAULTS if rng.random() < 0.4] or [choose(FAULTS)],
-            rate=choose((0.01, 0.02, 0.04)),
+            kinds=[kind for kind in (*faults.KINDS, *EVENTS) if rng.random() < 0.25] + [choose(list(faults.KINDS))],
+            has_room=rng.random() < 0.7,
+            rate=choose((0.005, 0.01, 0.03)),
             stalls=choose(((0.3, 1), (1, 3), (0.3, 3, 400))),
             skew=choose((0, 0, 60)),
             pace=choose((0, 0.3)),
-            gap=choose((0.1, 0.5, 2)),
+            gap=choose((0.1, 0.5, 2, 100)),
         )
 
     def keep_at(self, disk):
@@ -69,7 +78,8 @@ class World:
         self.is_calm = self.is_flipping = self.has_rolled_back = False
         self._outside = Process(self.kernel, "outside")
         self._kinds = {
-            verb: [kind for kind in self.config.kinds if verb in faults.KINDS[kind]] for verb in faults.KINDS["kill"]
+            verb: [kind for kind in self.config.kinds if verb in faults.KINDS.get(kind, ())]
+            for verb in faults.KINDS["kill"]
         }
         if trace:
             self.note(None, self.config, {name: disk.posix for name, disk in self.disks.items()})
@@ -110,9 +120,10 @@ class World:
         if kind not in faults.LIES:  # one odd answer excuses no failure
             process.actor.troubled.add(disk)
 
-    def later(self, seconds, effect):
+    def later(self, seconds, effect, note="a write lands late"):
         def land():
-            self.note(None, "a write lands late")
+            if note:
+                self.note(None, note)
             with contextlib.suppress(StorageError):
                 effect()
 
@@ -129,7 +140,16 @@ class World:
                 self.model.check_not_torn(disk, saved)
 
     def lacks_room(self, disk, path, data):
-        return disk.is_full
+        """A full disk still takes empty files. A small one has just the room that the manual asks for."""
+        if not data:
+            return False
+        keep, folder = self.config.keep_at(disk), path.split("/")[2]
+        if disk.full_until > self.kernel.now:
+            return True
+        if self.config.has_room or keep.last is None or not path.endswith(".safetensors"):
+            return False
+        room = keep.last + 1 + bool(self.config.best_rule) + (disk.name != "backup" and self.config.cast in COPIED)
+        return len(self.model.folders_in_use(disk, keep.every) | {folder}) > room
 
     def has_torn_checkpoint(self):
         """A manifest that landed after a successor had swept its files. Nobody was told that it is committed."""
@@ -138,7 +158,8 @@ class World:
 
     def _new_disk(self, name):
         disk = Disk(name, posix=self.rng.random() < 0.5)
-        disk.down_until, disk.is_full = 0.0, False
+        disk.down_until = disk.full_until = 0.0
+        disk.losses = 0
         return disk
 
     def _on_log(self, record):
@@ -150,25 +171,79 @@ class World:
         return False
 
     def _cast(self):
-        rng, disk, start = self.rng, self.disks["one"], 0.0
-        for kind in ["train", *rng.choices(CASTS[self.config.cast], k=rng.randint(2, 3))]:
-            if kind in ("prune", "pin"):
-                actor = Command(self, kind, disk)
-            else:
-                script = [] if kind == "read" else rng.choices(CALLS, k=rng.randint(1, 4))
-                script += ["preempt"] * (kind != "read" and rng.random() < 0.15)
-                actor = Trainer(self, kind, disk, script, "rollback" if kind == "rollback" else "latest")
-            actor.start(start)
-            start += 2 * self.config.gap * rng.random()
+        rng, config, start = self.rng, self.config, 0.0
+        for kind in ["train", *rng.choices(CASTS[config.cast], k=rng.randint(2, 3))]:
+            if rng.random() < 0.3:
+                self.later(start, functools.partial(self._befall, rng.choice(EVENTS)), "")
+            self._actor(kind).start(start)
+            start += 2 * config.gap * rng.random()
+
+    def _actor(self, kind):
+        rng, cast, backup = self.rng, self.config.cast, self.disks["backup"]
+        disk = self.disks[rng.choice(("one", "two")) if cast == "two disks" else "one"]
+        if kind in ("prune", "pin", "prune the backup"):
+            return Command(self, kind.split()[0], backup if "backup" in kind else disk)
+        if kind in ("copy", "copy back"):
+            source, target = (disk, backup) if kind == "copy" else (backup, disk)
+            return Command(self, "backup", source, target, rng.choice((None, None, "latest")))
+        script = [] if kind == "read" else rng.choices(CALLS, k=rng.randint(1, 3))
+        script += ["preempt"] * (kind != "read" and rng.random() < 0.15)
+        begin = kind if kind in ("rollback", "start over") else "latest"
+        has_backup = cast in ("backed up", "two disks") and kind != "train alone"
+        where = backup if kind == "train in the copy" else disk
+        return Trainer(self, kind.split()[0], where, script, begin, backup if has_backup else None)
+
+    def _befall(self, event):
+        rng, disk = self.rng, self.disks[self.rng.choice(("one", "two"))]
+        if event not in self.config.kinds:
+            return
+        if event == "backup down at the start" and self.config.cast in COPIED:
+            self.disks["backup"].down_until = self.kernel.now + rng.choice((0.05, 0.3, 3)) * rng.random()
+        elif event == "lost disk" and self.config.cast == "two disks":
+            for actor in self.actors:
+                if actor.has_begun and actor.disk is disk:
+                    actor.kill()
+            self.model.forget(disk)
+            disk.folders.clear()
+            disk.losses += 1
+        elif event == "rot" and (whole := self.model.whole(disk)):
+            path = f"{disk.name}/run/{whole[0].folder}/{rng.choice([*whole[0].files, 'manifest.json'])}"
+            self.model.rot(disk, whole[0])
+            disk.set(path, faults.flip(disk.get(path), rng))
+        else:
+            return
+        self.faults.append(event)
+        self.note(None, f"FAULT: {event}", disk.name)
 
     def _finale(self):
-        """Once the faults have stopped, a job restores and saves."""
+        """Once the faults have stopped, a job restores, saves and backs up. Its owner follows an error's advice."""
         self.is_calm = True
         self.kernel.now += 2000
         self.note(None, "the faults stop")
         for actor in self.actors:
             actor.kill()
-        last = Trainer(self, "last", self.disks["one"], ["save"]).start()
-        self.kernel.run(5000)
-        if not last.has_ended or isinstance(last.error, CheckpointError):
+        disk = self.disks["one"]
+        backup = self.disks["backup"] if self.config.cast in COPIED else None
+        last = self._last_job(disk, backup)
+        if isinstance(last.error, DivergedError):
+            chosen = self.rng.choice((disk, backup))
+            if whole := self.model.whole(chosen):
+                last = self._last_job(disk, backup, source=(chosen, whole[0]))
+        elif isinstance(last.error, CorruptCheckpointError):
+            last = self._last_job(disk, backup, "start over")
+        if "two different runs" in str(last.error):
+            backup = None
+            last = self._last_job(disk, backup)
+        # Only its owner can make room on a small disk whose every checkpoint has rotted.
+        is_excused = self.model.has_rot and (not isinstance(last.error, StorageError) or last.head is None)
+        if not last.has_ended or (last.error and not is_excused):
             self.model.violation("the run is stuck")
+        elif not last.error:
+            self.model.check_at_rest(last, backup)
+
+    def _last_job(self, disk, backup, begin="latest", source=None):
+        last = Trainer(self, "last", disk, ["save"], begin, backup, size=1)
+        last.source = source
+        last.start()
+        self.kernel.run(5000)
+        return last

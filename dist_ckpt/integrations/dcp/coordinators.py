@@ -14,6 +14,7 @@ from dist_ckpt.events import Reporter
 from dist_ckpt.format.keys import DCP_INDEX
 from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run.generations import highest_generation
 from dist_ckpt.run.run import Run
 
 _MAX_IDLE = 8  # a script with one path for each step never comes back to any
@@ -27,16 +28,13 @@ def take_coordinator(settings: Settings, name: Hashable) -> Coordinator:
     view = run.view()
     if view.is_one_checkpoint:
         raise UsageError(f"{run.url} is one checkpoint, and is never written to. Give the folder above, or a new one.")
-    if idle and view.head and idle.branch.head == view.head and idle.lease.generation == run.highest_generation():
+    if idle and view.head and idle.branch.head == view.head and idle.lease.generation == highest_generation(run.store):
         return idle
     if view.head and DCP_INDEX not in run.entry(view.head.id).open().contents.values:
         raise UsageError(f"{run.url} is a Checkpointer's run, which a StorageWriter must not continue. Give a new one.")
     coordinator = Coordinator(settings, Reporter())
     coordinator.open()
     coordinator.continue_from(view.head)
-    coordinator.claim()
-    if coordinator.lease.generation > 1:
-        coordinator.after_failure()  # what a failed or killed save left may be the space that this one needs
     return coordinator
 
 

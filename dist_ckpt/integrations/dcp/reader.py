@@ -29,8 +29,9 @@ from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.integrations.dcp.items import Item, items_of
 from dist_ckpt.integrations.dcp.location import Address
 from dist_ckpt.protocol.group import by_rank
+from dist_ckpt.run.places import Places
 from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import Places, Search
+from dist_ckpt.run.search import Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.sharding import LocalShard, ShardBox

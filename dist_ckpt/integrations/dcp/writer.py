@@ -122,9 +122,11 @@ class StorageWriter(dcp.StorageWriter):
         items = [{one.index: (tiling.keys[one.index.fqn], tiling.chunks_of(one)) for one in own.items} for own in plans]
         sizes = [sum(chunk.size for _, chunks in own.values() for chunk in chunks) for own in items]
         name = urls[0], repr(self._address.options), self._keep
-        coordinator = take_coordinator(Settings(self._address.open(), self._keep), name)
+        coordinator = take_coordinator(Settings(self._address.open(), self._keep, start_over=True), name)
         head = coordinator.branch.head
         attempt = coordinator.begin((head.step + 1 if head else 1) if self._step is None else self._step)
+        if attempt.needs_room:
+            coordinator.housekeeper.make_room()
         self._uncommitted = _Uncommitted(coordinator, name, attempt, tiling, sizes, started)
         return [
             dataclasses.replace(one, storage_data=_Instructions(rank, attempt, items[rank]))
@@ -163,7 +165,7 @@ class StorageWriter(dcp.StorageWriter):
         summary = coordinator.commit(attempt, tiling.contents(extras), reports, sizes)
         location = coordinator.run.store.url_of(summary.id.folder)
         Reporter()(Event("committed", summary.step, location, summary.bytes, time.monotonic() - started))
-        coordinator.tidy()
+        coordinator.housekeeper.tidy()
         put_back(coordinator, name)
 
 

@@ -1,0 +1,51 @@
+"""Calls that are cut short at any line, as by Ctrl-C."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dist_ckpt import threads
+from dist_ckpt.errors import CheckpointError, Preempted
+from dist_ckpt.protocol.background import BackgroundSave
+from dist_ckpt.transfer.gloo import GlooGroup
+from dist_ckpt.transfer.snapshot import Snapshot
+
+R = TypeVar("R")
+
+_BRIEF_SECONDS = 5.0  # a stuck store must not hold up Ctrl-C for longer
+
+# When this thread's interrupted restore began. It outlives the Checkpointer, as the next may fill the same tensors.
+_restore = threading.local()
+
+
+class Guard:
+    """After an interrupt, a single process goes on. Of several ranks none knows how far the others got, so all stop."""
+
+    def __init__(
+        self, group: GlooGroup, background: GlooGroup, in_flight: BackgroundSave, snapshot: Snapshot, timeout: float
+    ) -> None:
+        self._group, self._background, self._in_flight = group, background, in_flight
+        self._snapshot, self._timeout = snapshot, timeout
+
+    def run(self, name: str, call: Callable[[], R]) -> R:
+        if name == "restore" and "since" in vars(_restore):
+            threads.join(_restore.since, self._timeout)
+            del _restore.since
+        started = time.monotonic()
+        try:
+            return call()
+        except (CheckpointError, Preempted):  # these leave the ranks in step
+            raise
+        except BaseException as error:
+            self._snapshot.release()  # threads may still be writing to it
+            if name == "restore":
+                _restore.since = started
+            note = f"was interrupted in {name}() by {error!r}, which left the ranks out of step"
+            self._group.leave(note)
+            if not self._in_flight.is_writing:  # the others may have started a save without this rank
+                self._background.leave(note)
+            threads.join(started, _BRIEF_SECONDS)
+            raise

@@ -1,0 +1,225 @@
+"""Ctrl-C at any instant commits nothing wrong. One process goes on, and several ranks stop with a clear error."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dist_ckpt
+from dist_ckpt import Checkpointer, PartialRestoreError, RankLostError, threads
+from dist_ckpt.storage.local import LocalStore
+from dist_ckpt.transfer import host, interrupts
+from tests.support.ranks import run_ranks
+from tests.support.runs import committed_steps, restore_tiny, save_steps, tiny_state
+
+LIBRARY = os.path.dirname(dist_ckpt.__file__)
+DENSITY = int(os.environ.get("INTERRUPT_DENSITY", "1"))  # 1000 tries every line
+CALLS = {
+    "save": lambda ckpt, step: ckpt.save(step),
+    "save_async": lambda ckpt, step: (ckpt.save_async(step), ckpt.wait()),
+    "maybe_save": lambda ckpt, step: ckpt.maybe_save(step),
+    "restore": lambda ckpt, step: ckpt.restore(1),
+    "restore in place": lambda ckpt, step: ckpt.restore(1, low_memory=True),
+}
+
+
+def interrupt_at(line, call, *args, within=""):
+    """Raises KeyboardInterrupt at the library's Nth line in this thread. Returns how many lines ran."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        if not frame.f_code.co_filename.startswith(os.path.join(LIBRARY, within)):
+            return None
+        count += event == "line"
+        if event == "line" and count == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            call(*args)
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+def in_a_process(job):
+    def main(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        job()
+
+    run_ranks(1, main, timeout=100 + 10 * DENSITY)
+
+
+def assert_each_holds_its_step(run):
+    for step in committed_steps(run):
+        restore_tiny(run, step)
+
+
+@pytest.mark.parametrize(
+    ("call", "within", "tries"),
+    [*((call, "", 12) for call in CALLS), ("save_async", "protocol/background.py", 100), ("restore", "threads.py", 40)],
+)
+def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, within, tries):
+    def attempt(line):
+        run, state = tmp_path / str(line), tiny_state(1)
+        with Checkpointer(run, state, every_steps=1, keep_last=9) as ckpt:
+            if call != "maybe_save":  # which then has to claim the run and make the plan
+                ckpt.save_async(1).result()
+            state["weights"].fill_(2)
+            lines = interrupt_at(line, CALLS[call], ckpt, 2, within=within)
+            state["weights"].fill_(3)
+            try:
+                ckpt.save_async(3)
+            except PartialRestoreError:
+                assert "restore" in call
+            ckpt.wait()
+            ckpt.restore()
+            state["weights"].fill_(4)
+            assert ckpt.maybe_save(4)
+            state["weights"].fill_(5)
+            ckpt.save(5)
+            for step in committed_steps(run):
+                assert ckpt.restore(step).step == step and state["weights"].unique().tolist() == [step], line
+        assert committed_steps(run)[-2:] == [4, 5], line
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL, line
+        return lines
+
+    def job():
+        attempt(-1)  # fills caches
+        lines = attempt(0)
+        for line in range(1, lines + 1, max(1, lines // (tries * DENSITY))):
+            attempt(line)
+
+    in_a_process(job)
+
+
+@pytest.mark.parametrize("thread", ["has started", "starts late", "never starts"])
+def test_ctrl_c_while_the_background_thread_starts(run, thread):
+    start, write, late = threading.Thread.start, LocalStore.write, []
+
+    def interrupted(self):
+        if self.name != "dist_ckpt-save":
+            start(self)
+            return
+        threading.Thread.start = start
+        start(self) if thread == "has started" else late.append(self)
+        press_ctrl_c()
+        time.sleep(30)
+
+    def job():
+        threading.Thread.start = interrupted
+        LocalStore.write = lambda *args: time.sleep(0.1) or write(*args)
+        with Checkpointer(run, state := tiny_state(1)) as ckpt:
+            with pytest.raises(KeyboardInterrupt):
+                ckpt.save_async(1)
+            state["weights"].fill_(2)
+            ckpt.save_async(2)
+            if thread == "starts late":
+                late[0].start()
+                late[0].join()
+                assert not logged.called
+
+    with mock.patch("dist_ckpt.protocol.background.log.error") as logged:
+        in_a_process(job)
+    assert committed_steps(run) == ([1, 2] if thread == "has started" else [2])
+    assert_each_holds_its_step(run)
+
+
+def interrupt_next_copy(resume):
+    """The next copy between host tensors is interrupted. Its threads write when `resume` returns, and then say so."""
+    copy_bytes, written = host.copy_bytes, threading.Event()
+
+    def stalled(target, source):
+        host.copy_bytes, data = copy_bytes, bytes(source)
+        press_ctrl_c()
+        resume()
+        target[:] = data
+        written.set()
+
+    host.copy_bytes = stalled
+    host.map_parallel = lambda run, jobs, workers: threads.map_parallel(run, [*jobs, []], 2)
+    return written
+
+
+def test_a_copy_that_outlasts_the_interrupt_does_not_reach_the_next_save(run):
+    def job():
+        interrupts._BRIEF_SECONDS, resume, write = 0, threading.Event(), LocalStore.write
+        with Checkpointer(run, state := tiny_state(1)) as ckpt:
+            written = interrupt_next_copy(resume.wait)
+            with pytest.raises(KeyboardInterrupt):
+                ckpt.save_async(1)
+            state["weights"].fill_(2)
+            LocalStore.write = lambda *args: resume.set() or (written.wait() and write(*args))
+            ckpt.save_async(2)
+
+    in_a_process(job)
+    assert restore_tiny(run).step == 2
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_an_interrupted_restore_does_not_go_on_writing_to_live_tensors(run, is_stuck):
+    save_steps(run, [1, 2])
+
+    def job():
+        interrupts._BRIEF_SECONDS, state = 0 if is_stuck else 60, tiny_state()
+        with Checkpointer(run, state) as ckpt:
+            written = interrupt_next_copy(lambda: time.sleep(0.5))
+            with pytest.raises(KeyboardInterrupt):
+                ckpt.restore(1)
+            assert is_stuck or written.is_set()
+            with pytest.raises(PartialRestoreError):
+                ckpt.save(3)
+        with Checkpointer(run, state) as ckpt:
+            ckpt.restore(2)
+        written.wait()
+        assert state["weights"].unique().tolist() == [2]
+
+    in_a_process(job)
+
+
+@pytest.mark.parametrize(("call", "victim"), [("save", 0), ("save_async", 1), ("maybe_save", 2), ("restore", 1)])
+def test_an_interrupt_on_one_rank_is_harmless_or_a_clear_error_on_all(tmp_path, call, victim):
+    def attempt(rank, line):
+        state, lines, problem = tiny_state(1), 0, None
+        with Checkpointer(tmp_path / str(line), state, every_steps=1) as ckpt:
+            ckpt.save(1)
+            dist.barrier()
+            state["weights"].fill_(2)
+            with contextlib.suppress(RankLostError):
+                lines = interrupt_at(line if rank == victim else 0, CALLS[call], ckpt, 2)
+            try:
+                state["weights"].fill_(3)
+                ckpt.save(3)
+            except RankLostError as error:
+                problem = str(error)
+            with contextlib.suppress(RankLostError):
+                ckpt.wait()
+        return lines, problem
+
+    def job(rank):
+        lines = torch.tensor(attempt(rank, 0)[0])
+        dist.broadcast(lines, victim)
+        stride = max(1, int(lines) // (5 * DENSITY))
+        return {line: attempt(rank, line)[1] for line in [*range(40, int(lines), stride), int(lines) - 12]}
+
+    results = run_ranks(3, job, timeout=100 + 10 * DENSITY)
+    assert any(results[0].values())
+    for line in results[0]:
+        problems = [result[line] for result in results]
+        assert not any(problems) or all(f"Rank {victim} was interrupted in" in one for one in problems), problems
+        assert_each_holds_its_step(tmp_path / str(line))
