@@ -1,4 +1,8 @@
-"""Atomic, checksummed, reshardable checkpoints for multi-GPU PyTorch jobs."""
+"""Atomic, checksummed, reshardable checkpoints for multi-GPU PyTorch jobs.
+
+`Checkpointer` saves and restores a job's state, and `ElasticDataLoader` gives it the same batches at any world size.
+`StorageWriter` and `StorageReader` serve code that calls `torch.distributed.checkpoint` itself.
+"""
 
 from __future__ import annotations
 

@@ -38,6 +38,13 @@ def test_the_api_examples(run, tmp_path):
     assert names["optimizer"].state[model[0].weight]["step"] == 2
 
 
+def test_the_backup_example(run, tmp_path):
+    names = {"Checkpointer": Checkpointer, "run": run, "backup": tmp_path / "backup", "state": {"model": mlp()}}
+    for _ in range(3):
+        exec(*blocks("backups.md", "python"), names)
+    assert (committed_steps(run), committed_steps(names["backup"])) == ([2, 3], [1, 2, 3])
+
+
 def test_the_state_examples(tmp_path):
     for number, (block, name) in enumerate(zip(blocks("state.md", "python"), ["replay", "curriculum"], strict=True)):
         names = {"torch": torch, "run": tmp_path / str(number), "__name__": __name__}

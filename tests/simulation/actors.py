@@ -31,6 +31,7 @@ class Actor:
         self.troubled = set()  # the disks that have failed it
         self.error = None
         self.has_begun = self.has_ended = False
+        self.disk_losses = 0
         self._earlier = set()
         self._running = size
         world.actors.append(self)
@@ -71,7 +72,7 @@ class Actor:
 
     def _main(self, rank, process):
         if not self.has_begun:
-            self.has_begun = True
+            self.has_begun, self.disk_losses = True, self.disk.losses
             self.floors = dict(self.model.floors)
             self._earlier = {saved.job for saved in self.model.saves.values() if saved.is_acknowledged}
         try:
@@ -131,7 +132,7 @@ class Trainer(Actor):
         if self is job or self.generation <= saved.order[0]:
             return False
         shares_backup = self.is_registered and job.is_registered and self.backup not in job.troubled
-        return self.disk is job.disk or shares_backup
+        return (self.disk is job.disk and self.disk_losses == job.disk_losses) or shares_backup
 
     def may_fail_with(self, error):
         if isinstance(error, FencedError):

@@ -5,25 +5,66 @@ import inspect
 import pkgutil
 import textwrap
 
+_COMMIT, _DELETE = "protocol.coordinator:Coordinator.commit", "run.deletion:delete_entry"
 # Each has the function, a text in it, and what replaces that text.
 MUTANTS = {
-    "latest is kept": ("run.retention:surplus", "kept = {commits[0].id, *recent}", "kept = set()"),
-    "overtaken listing": ("run.run:Run._was_overtaken", "oldest = None", "return False"),
-    "unsettled manifest": ("protocol.coordinator:Coordinator.commit", "self._unsettled.add(attempt.id)", "pass"),
-    "missed backup": ("protocol.coordinator:Coordinator.claim", "lease.generation = head.generation", "pass"),
-    "unconfirmed claim": ("run.lease:Lease.take", "self._unconfirmed = claim", "pass"),
-    "owner of the claim": ("run.lease:Lease.check_owner", "claim.job_id != self.job_id", "False"),
-    "fence before retention": ("run.retention:choose_deletions", "check_fence(run, generation)", "pass"),
-    "fence after the commit": (
-        "protocol.coordinator:Coordinator.commit",
-        "acknowledged.\n        self.lease.check()",
-        "\n        pass",
-    ),
-    "second look at pins": ("run.retention:delete_entry", "entry.id in pins.Marks(run.store).protected", "False"),
-    "committed since the listing": ("run.retention:delete_entry", "MANIFEST in sizes", "False"),
-    "sync before deleting files": ("run.retention:delete_entry", "folder.sync()", "pass"),
+    # Committing.
     "byte coverage": ("run.commit:check_reports", "report.data_bytes != size", "False"),
-    "deleting mark": ("run.pins:require_present", 'found in Marks(run).marked("deleting")', "False"),
+    "fence after the commit": (_COMMIT, "acknowledged.\n        self.lease.check()", "\n        pass"),
+    "unsettled manifest": (_COMMIT, "self.housekeeper.unsettled.add(attempt.id)", "pass"),
+    "new generation after an unknown outcome": (_COMMIT, "self._needs_generation = True", "pass"),
+    "manifest over swept files": (_COMMIT, "commit.withdraw_if_swept(folder, reports)", "pass"),
+    "unconfirmed claim": ("run.lease:Lease.take", "self._tried.add(generation)", "pass"),
+    "owner of the claim": ("run.lease:Lease.check", "claim.job_id != self.job_id", "False"),
+    # Choosing.
+    "overtaken listing": ("run.run:Run._was_overtaken", "oldest = None", "return False"),
+    "second read": ("format.document:read_twice", "*doubted if absent else doubted[:2]", ""),
+    "no false fresh start": ("run.places:Places.require_new", "shown is not None and", "False and"),
+    "milestone's fork": ("run.milestones:find_milestone", "record.fork == line.fork_at(step)", "True"),
+    # Two places.
+    "job of a generation": ("run.line:Line._includes", "own == job", "True"),
+    "parted histories": ("run.places:Places._leader", "if not outranks(", "if False and outranks("),
+    "step of the later job": ("run.places:outranks", "older.id.step > newer.id.step", "False"),
+    "claims of the later job": ("run.places:outranks", "return _has_claim", "return True or _has_claim"),
+    "backup seen a moment ago": ("run.places:Places.view", "if self.outage and", "if False and"),
+    "missed backup": (
+        "protocol.coordinator:Coordinator.continue_from",
+        "places is not None and places.outage is not None",
+        "False",
+    ),
+    "renewal after late registration": ("run.lease:Lease.register", "self.needs_renewal = True", "pass"),
+    "fence of the backup": ("run.lease:Lease.check", "backup is not None and", "False and"),
+    # Copying.
+    "unseen work in the backup": (
+        "tiers.job_replicator:JobReplicator._refresh_target",
+        "if tip is not None and",
+        "if False and",
+    ),
+    "parted copies": ("tiers.replicator:Replicator.compare", "raise diverged(ours, theirs)", "return True"),
+    "copy read back": ("tiers.copying:copy_ranks", "damage := read_and_check(folder, rank, file, data)", "False"),
+    "receipt read back": ("tiers.copying:copy_ranks", "if not folder.holds(name, data)", "if False"),
+    "other ranks' receipts": (
+        "tiers.copying:unvouched_ranks",
+        "folder.holds(receipt_name(rank), checkpoint.receipt_bytes(rank))",
+        "True",
+    ),
+    "copy durable before its manifest": ("tiers.copying:publish_copy", "folder.sync()", "pass"),
+    "files after the copy's manifest": (
+        "tiers.copying:publish_copy",
+        "unfinished_ranks(checkpoint, folder.sizes()) or",
+        "",
+    ),
+    # Deleting.
+    "latest is kept": ("run.retention:surplus", "kept = set(recent)", "kept = set()"),
+    "unseen work is kept": ("run.retention:surplus", "line.is_recorded and", "False and"),
+    "best across a takeover": ("run.branch:Branch.take_over", "line.contenders | contenders", "line.contenders"),
+    "fence before retention": ("protocol.housekeeping:Housekeeper._retain_quietly", "self._lease.check()", "pass"),
+    "whole before older ones go": ("run.deletion:require_firm", "entry.id in ledger.firm", "True"),
+    "second look at pins": (_DELETE, "pins.Marks(store).protect(entry, is_full=is_full)", "False"),
+    "committed since the listing": (_DELETE, "MANIFEST in sizes", "False"),
+    "sync before deleting files": (_DELETE, "_sync_unless_gone(folder)", "pass"),
+    "deleting mark": ("run.pins:pin", 'found in Marks(run).marked("deleting")', "False"),
+    "room on a full store": ("protocol.housekeeping:Housekeeper.after_failure", "is_full=is_full", "is_full=False"),
 }
 
 

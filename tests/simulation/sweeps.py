@@ -1,6 +1,7 @@
 """Systematic searches, for the narrow windows that random schedules seldom hit."""
 
 import itertools
+import re
 
 from dist_ckpt.format.manifest import BestRule
 from dist_ckpt.run.retention import Keep
@@ -26,6 +27,7 @@ def command(kind, disk="one", target=None, which=None):
     return lambda world: Command(world, kind, world.disks[disk], world.disks.get(target), which)
 
 
+COPY = command("backup", target="backup")
 # What has happened before, and two actors that then overlap.
 RACES = {
     "two jobs": ([job(SAVE)], job(SAVE), job(SAVE * 2)),
@@ -33,20 +35,26 @@ RACES = {
     "a job and a pin": ([job(SAVE)], job(SAVE), command("pin", which=1)),
     "a pin of the latest and a job": ([job(SAVE * 4)], command("pin", which="latest"), job(SAVE * 2)),
     "prune and a job": ([job(SAVE)], command("prune"), job(SAVE * 2)),
+    "two disks with one backup": ([job(SAVE, backup=True)], job(SAVE, backup=True), job(SAVE, "two", backup=True)),
+    "a copy and prune": ([job(SAVE), COPY, job(SAVE)], COPY, command("prune", "backup")),
+    "a sweep and a copy": ([job(SAVE, backup=True), job(SAVE)], job(SAVE), COPY),
 }
 # Actors that run one after another.
 STORIES = {
     "restarts": [job(SAVE * 2, size=2), job(["save_async", "milestone", "go back", "save", "preempt"], size=2)],
     "commands": [job(SAVE * 2), command("pin", which="latest"), job(SAVE * 2), command("prune"), job([])],
+    "a returning disk": [job(SAVE, size=2, backup=True), job(SAVE, "two", backup=True), job(SAVE, backup=True)],
+    "copies": [job(SAVE), COPY, job(SAVE), COPY],
 }
 
 
 class _Directed(World):
-    def __init__(self, posix, trace):
+    def __init__(self, name, posix, trace):
         super().__init__(0, trace=trace)
         config = self.config
         config.keep, config.backup_keep, config.best_rule = Keep(1, 3), Keep(1), None
         config.rollbacks, config.pace, config.skew, config.has_room = True, 0, 0, True
+        config.cast = "two disks" if re.search("disk|cop", name) else "commands"
         for disk in self.disks.values():
             disk.posix = posix
 
@@ -60,7 +68,7 @@ class Race(_Directed):
     """The first actor stops before its call `stop`. The second runs until its change `until`, and waits there."""
 
     def __init__(self, name, posix, stop, until, trace=False):
-        super().__init__(posix, trace)
+        super().__init__(name, posix, trace)
         self._name, self._stop, self._until = name, stop, until
         self._first = self._second = None
         self.first_calls = self.second_changes = 0
@@ -91,7 +99,7 @@ class NthCall(_Directed):
     """Call `number` meets the fault, and so does every later one if it `lasts`."""
 
     def __init__(self, name, posix, number, kind, lasts=False, trace=False):
-        super().__init__(posix, trace)
+        super().__init__(name, posix, trace)
         self.config.best_rule = BestRule("loss", "min", 1)
         self._name, self._number, self._kind, self._lasts = name, number, kind, lasts
 

@@ -7,25 +7,21 @@ from pathlib import Path
 import pytest
 
 from tests.simulation import sweeps
-from tests.simulation.search import KNOWN, run_seeds
+from tests.simulation.search import run_seeds
 from tests.simulation.world import World
-
-
-def unknown(violations):
-    return [one for one in violations if not set(one) & set(KNOWN)]
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 1000))
 def test_random_schedules(first):
     """`python -m tests.simulation --trace SEED` shows what happened."""
     tally = run_seeds(range(first, first + 1000))
-    assert unknown(tally.violations) == [] and tally.schedules > 700
+    assert tally.violations == [] and tally.schedules > 700
 
 
 @pytest.mark.parametrize("posix", [False, True], ids=["bucket", "disk"])
 @pytest.mark.parametrize("name", sweeps.RACES)
 def test_every_overlap(name, posix):
-    assert unknown(sweeps.race_violations(name, posix)) == []
+    assert list(sweeps.race_violations(name, posix)) == []
 
 
 @pytest.mark.parametrize(
@@ -34,7 +30,7 @@ def test_every_overlap(name, posix):
 )
 @pytest.mark.parametrize("name", sweeps.STORIES)
 def test_a_fault_at_every_call(name, posix, kind, lasts):
-    assert unknown(sweeps.nth_call_violations(name, posix, kind, lasts)) == []
+    assert list(sweeps.nth_call_violations(name, posix, kind, lasts)) == []
 
 
 def test_a_seed_replays():

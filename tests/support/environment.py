@@ -5,8 +5,7 @@ import os
 ACCESS_KEY = "test-user"
 SECRET_KEY = "test-password"
 
-# Forked ranks cannot use a GPU or OpenMP threads that the parent has started. CUDA tests start new processes.
-GPUS = os.environ.setdefault("DIST_CKPT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+# Forked ranks cannot use a GPU or OpenMP threads that the parent has started.
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
     del os.environ[name]
 os.environ.update(
