@@ -30,8 +30,8 @@ class Coordinator:
     def __init__(self, settings: Settings, report: Reporter) -> None:
         self.settings, self.run = settings, Run(settings.store)
         self.backup = Run(settings.backup.with_deadline(BACKUP_PROBE_SECONDS)) if settings.backup else None
-        self.lease = Lease(self.run.store, self.backup.store if self.backup else None)
         self.branch = Branch(settings.best_rule)
+        self.lease = Lease(self.run.store, self.backup.store if self.backup else None, self.branch)
         self.housekeeper = Housekeeper(self.run, settings.keep, self.lease, self.branch, report)
         self.provenance = Provenance()
         self._backup_seen: RunView | None = None
@@ -156,7 +156,7 @@ class Coordinator:
             except StorageError:
                 theirs = None
         views = [ours, theirs] if theirs else [ours]
-        self._inherit([view.head for view in views if view.head])
+        self._inherit(views)
         for view in views:
             branch.see(view)
         lease.take(
@@ -166,17 +166,18 @@ class Coordinator:
         self._supersede(register=theirs is not None)
         self._needs_generation = False
 
-    def _inherit(self, heads: list[Summary]) -> None:
-        branch, latest = self.branch, max(heads, key=lambda head: head.id, default=None)
-        if latest is None:
+    def _inherit(self, views: list[RunView]) -> None:
+        branch, heads = self.branch, [(view.head, view.url) for view in views if view.head]
+        if not heads:
             return
+        latest, url = max(heads, key=lambda head: head[0].id)
         if branch.head is not None or not self.settings.start_over:
             branch.inherit(latest, self.run.url)
         if not branch.line.includes(latest.id, latest.job):
             log.warning(
                 "This job goes on from %s, so its saves will supersede %s.",
                 f"step {branch.head.step}" if branch.head else "the beginning",
-                self.run.store.url_of(latest.id.folder),
+                f"{url}/{latest.id.folder}",
             )
 
     def _run_id(self, views: list[RunView]) -> str:

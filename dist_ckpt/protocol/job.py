@@ -150,7 +150,7 @@ class Job:
         if group.rank != 0:
             return FollowingBackup(settings.store, settings.backup, job_tag(job_id), group.rank, group.size)
         # Its thread has runs of its own.
-        run, tier = Run(settings.store), Tier(Run(settings.backup), settings.backup_keep)
+        run, tier = Tier(Run(settings.store), settings.keep), Tier(Run(settings.backup), settings.backup_keep)
         return LeadingBackup(run, tier, coordinator.lease, coordinator.branch, self._report, group.size)
 
     def _require_whole(self) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, PartialRestoreError
+from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, DivergedError, PartialRestoreError
 from dist_ckpt.events import Event, Reporter
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import CheckpointId
@@ -86,7 +87,10 @@ class Restore:
         source: Store | None,
     ) -> None:
         self._group, self._coordinator, self._loader, self._report = group, coordinator, loader, report
-        self._stores, self._which, self._source = [source] if source else coordinator.settings.stores, which, source
+        self._which, self._source = which, source
+        # A script that names its own run as the source must not miss newer work in the backup.
+        self._is_own = source is None or (which == "latest" and source.url == coordinator.run.url)
+        self._stores = [source] if source and not self._is_own else coordinator.settings.stores
         self._is_plain = source is None and which == "latest"
         self._handoff = coordinator.settings.handoff if self._is_plain and loader.wants_all else None
         self._started = self._stores[0].runtime.monotonic()
@@ -133,7 +137,7 @@ class Restore:
     def hand_over(self, summary: Summary | None) -> None:
         """On the leader: the job goes on from what was restored."""
         coordinator, run = self._coordinator, self._coordinator.run.store
-        places = None if self._source else self._places
+        places = self._places if self._is_own else None
         coordinator.continue_from(summary, places, on_purpose=not self._is_plain or bool(self.skipped))
         folders = (event.location.removeprefix(f"{run.url}/") for event in self.skipped)
         coordinator.housekeeper.damaged.update(filter(None, map(CheckpointId.parse, folders)))
@@ -145,7 +149,7 @@ class Restore:
 
     def _choose(self, damage: str | None) -> _Offer:
         if self._search is None:
-            self._places = places = Places(Run(self._source)) if self._source else self._coordinator.places()
+            self._places = places = self._open_places()
             rollback = self._handoff.steer(places, [store.url for store in self._stores]) if self._handoff else None
             self._is_plain &= rollback is None
             self._search = Search(places, self._which if rollback is None else rollback)
@@ -163,6 +167,16 @@ class Restore:
         if folder.url in urls:
             return _Offer(skipped, urls.index(folder.url), "", checkpoint.manifest_bytes)
         return _Offer(skipped, urls.index(folder.parent().url), folder.name, checkpoint.manifest_bytes)
+
+    def _open_places(self) -> Places:
+        if self._source is None:
+            return self._coordinator.places()
+        if self._is_own:
+            with contextlib.suppress(DivergedError):  # then the source is the user's choice between them
+                places = self._coordinator.places()
+                places.view()
+                return places
+        return Places(Run(self._source))
 
     def _check(self, offer: _Offer, streams: dict[str, list[Any]]) -> Any:
         self.checkpoint = Checkpoint(self._stores[offer.store].child(offer.folder), offer.manifest)

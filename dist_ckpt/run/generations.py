@@ -41,13 +41,15 @@ def raise_fence(store: Store, generation: int) -> None:
             store.delete_many([fence_path(number) for number in lower if number < generation])
 
 
-def check_fence(store: Store, generation: int) -> None:
+def check_fence(store: Store, generation: int) -> bool:
+    """Raise `FencedError` if there is a later generation. Returns whether this one's own fence is still up."""
     highest = max(_numbers(store, FENCE), default=0)
     if highest > generation:
         raise fenced(store, highest)
     with contextlib.suppress(MissingFileError):  # a job of the first release raises no fence
         store.read(generation_path(generation + 1), MAX_DOCUMENT_BYTES)
         raise fenced(store, generation + 1)
+    return highest == generation
 
 
 def note_commit(store: Store) -> None:

@@ -9,7 +9,9 @@ from dist_ckpt.errors import FencedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import seal
-from dist_ckpt.format.names import generation_path
+from dist_ckpt.format.manifest import job_tag
+from dist_ckpt.format.names import CheckpointId, generation_path
+from dist_ckpt.run.branch import Branch
 from dist_ckpt.run.generations import check_fence, fenced, highest_generation, raise_fence, stake
 from dist_ckpt.run.places import require_two_places
 from dist_ckpt.storage import Store
@@ -26,11 +28,11 @@ class Held(NamedTuple):
 class Lease:
     """A generation is registered once the backup has its claim too. The backup's thread may see to that later."""
 
-    def __init__(self, run: Store, backup: Store | None) -> None:
+    def __init__(self, run: Store, backup: Store | None, branch: Branch) -> None:
         self.job_id = run.runtime.token(16)
         self.held: Held | None = None
         self.needs_renewal = False  # the backup had this generation's number, or a higher one, before it could be seen
-        self._run, self._backup = run, backup
+        self._run, self._backup, self._branch = run, backup, branch
         self._noted: dict[Store, int] = {}  # the highest generation that each place had when it was first seen
         self._tried: set[int] = set()  # claims that failed may have been written all the same
         self._registered: int | None = None
@@ -124,7 +126,10 @@ class Lease:
         if place is self._run or generation > self._noted[self._run]:
             return True
         original = read_claim(self._run, generation)
-        return claim is not None and (original is None or original.job_id != claim.job_id)
+        if claim is not None and original is None:  # the run may have been copied without its claims
+            return not self._branch.line.has_seen(CheckpointId(generation, 0, 0), job_tag(claim.job_id))
+        return claim is not None and original is not None and original.job_id != claim.job_id
 
     def _next(self) -> int:
-        return max([0, *self._noted.values(), *self._tried]) + 1
+        """The line counts too: the backup may have answered only while this job restored from it."""
+        return max([0, *self._noted.values(), *self._tried, *self._branch.line.generations]) + 1

@@ -43,6 +43,11 @@ class Line:
         ancestry = Ancestry(jobs, tuple(superseded), tuple(sorted(self.contenders)), self.forks)
         return tuple((number, last) for number, last, _ in ancestors), ancestry
 
+    @property
+    def generations(self) -> list[int]:
+        """Those that it descends from or has seen."""
+        return [*self.ancestors, *(generation for generation, _ in self.superseded)]
+
     def includes(self, found: CheckpointId, job: str) -> bool:
         return self._includes(found.generation, found.attempt, job)
 

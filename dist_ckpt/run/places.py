@@ -73,7 +73,7 @@ class Places:
             raise CorruptCheckpointError(
                 f"{shown.url} shows that this run has had checkpoints, but none is in "
                 f"{' or '.join(run.url for run in self.runs)}. Bring them back, or give the location that has them. "
-                "To begin again from nothing, start the script once with Checkpointer(..., start_over=True)."
+                "To begin again from nothing, use a new location, or pass start_over=True to the Checkpointer once."
             )
 
     def _leader(self, ours: RunView, theirs: RunView) -> RunView | None:
@@ -111,6 +111,22 @@ def has_seen(view: RunView, other: Entry) -> bool:
     return is_there and Run(store).entry(found).job == other.job
 
 
+def may_supersede(source: RunView, other: Entry) -> bool:
+    """Whether a copy of the source's newest checkpoint may follow `other`.
+
+    The first release did not record a rollback. One is assumed if the same folder has had both jobs, and the later
+    has reached the earlier one's step.
+    """
+    if has_seen(source, other):
+        return True
+    later = [generation for generation in source.line.ancestors if generation > other.id.generation]
+    if source.tip is None or not later or source.tip.id.step < other.id.step:
+        return False
+    store = source.tip.folder.parent()
+    successor = read_claim(store, min(later))
+    return successor is not None and successor.ancestry is None and _has_claim(store, other)
+
+
 def outranks(winner: RunView, loser: RunView, run: Store, backup: Store) -> bool:
     """Whether a later job went further, and the backup shows that it fenced the loser's job."""
     newer, older = winner.tip, loser.tip
@@ -127,8 +143,9 @@ def diverged(first: RunView, second: RunView) -> DivergedError:
     return DivergedError(
         f"The histories in {first.url} and {second.url} have parted: one has reached step {first.tip.id.step} "
         f"({first.tip.folder.url}) and the other step {second.tip.id.step} ({second.tip.folder.url}), and neither "
-        "job knew of the other's checkpoint. Nothing was changed. To choose one, start the job once with "
-        "restore(source=THAT_FOLDER), or with `dist-ckpt resume --step N` if only one history has step N. "
+        "job knew of the other's checkpoint. Nothing was changed. To choose one, give the job both places, as its "
+        "location and its backup_to, and start it once with restore(source=THAT_FOLDER), or with "
+        "`dist-ckpt resume --step N` if only one history has step N. "
         "Its next save supersedes the other. To keep both, give one of them another backup location."
     )
 

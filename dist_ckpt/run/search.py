@@ -22,6 +22,10 @@ from dist_ckpt.sources.checkpoint import Checkpoint
 R = TypeVar("R")
 
 
+class OvertakenError(CheckpointNotFoundError):
+    """Retention has begun to delete the chosen checkpoint, so "latest" or "best" now means another."""
+
+
 class Search:
     """Offers one checkpoint after another. Whoever reads one, and finds it damaged or gone, says so with `reject`."""
 
@@ -91,6 +95,10 @@ def with_entry(run: Run, which: Which, work: Callable[[Entry], R]) -> R:
             return work(entry)
         except (CorruptCheckpointError, MissingFileError) as error:
             search.reject(error, fall_back=False)
+        except OvertakenError as error:
+            if isinstance(which, int):
+                raise
+            search.reject(MissingFileError(str(error)))
     raise run.no_checkpoint()
 
 

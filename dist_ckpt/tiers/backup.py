@@ -77,8 +77,8 @@ class Backup(ABC):
 
 
 class LeadingBackup(Backup):
-    def __init__(self, run: Run, target: Tier, lease: Lease, branch: Branch, report: Reporter, size: int) -> None:
-        super().__init__(run.store)
+    def __init__(self, run: Tier, target: Tier, lease: Lease, branch: Branch, report: Reporter, size: int) -> None:
+        super().__init__(run.run.store)
         self._replicator = JobReplicator(run, target, lease, branch, report, size, lambda: self._is_stopped)
         self._branch, self._report = branch, report
         self._news: collections.deque[Summary] = collections.deque()
@@ -86,6 +86,7 @@ class LeadingBackup(Backup):
         self._requested = self._settled = 0  # counts the calls that ask for a round, and the last that needs no other
         self._progressed = self._runtime.latch()
         self._has_committed, self._has_milestones = False, True
+        self._refusal = ""  # why no further try would copy anything
         self._reported_at = -_LONGEST_PAUSE
 
     def restored(self, found: CheckpointId) -> None:
@@ -114,9 +115,10 @@ class LeadingBackup(Backup):
         newest = self._replicator.target.view().commits[:1]
         if self._latest is not None and not any(entry.id >= self._latest for entry in newest):
             log.warning(
-                "Step %d is committed in %s but is not in the backup. `dist-ckpt backup` can copy it.",
+                "Step %d is committed in %s but is not in the backup. %s",
                 self._latest.step,
                 self._replicator.source.run.url,
+                self._refusal or "`dist-ckpt backup` can copy it.",
             )
 
     def _request(self) -> None:
@@ -125,16 +127,18 @@ class LeadingBackup(Backup):
         self._wake()
 
     def _round(self) -> float | None:
-        request, replicator = self._requested, self._replicator
+        request, replicator, self._refusal = self._requested, self._replicator, ""
         try:
-            while not replicator.advance(self._news):
-                pass
-            if self._has_milestones:
-                self._has_milestones = False
-                replicator.copy_milestones()
+            is_done = False
+            while not is_done:
+                is_done = replicator.advance(self._news)
+                if self._has_milestones or replicator.target.is_stale:  # it may have been emptied
+                    self._has_milestones = False
+                    replicator.copy_milestones()
         except Exception as error:
             replicator.source.is_stale = replicator.target.is_stale = self._has_milestones = True
             is_final = isinstance(error, UsageError | FencedError)
+            self._refusal = str(error) if is_final else ""
             self._complain(error, is_final)
             # A job that has saved nothing, such as an evaluator, does not stay for the sake of another's checkpoints.
             if is_final or not self._has_committed:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dist_ckpt.errors import CorruptCheckpointError, StorageError
+from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, StorageError
 from dist_ckpt.events import Progress
-from dist_ckpt.format.names import MANIFEST, CheckpointId, receipt_name
+from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file, receipt_name
 from dist_ckpt.format.receipt import ShardFile
 from dist_ckpt.run import commit, pins
 from dist_ckpt.run.entry import read_entry
@@ -97,6 +97,17 @@ def unvouched_ranks(checkpoint: Checkpoint, folder: Store, ranks: Sequence[int])
         return rank not in unfinished and folder.holds(receipt_name(rank), checkpoint.receipt_bytes(rank))
 
     return [rank for rank, vouched in zip(ranks, folder.map(is_vouched, ranks), strict=True) if not vouched]
+
+
+def is_withheld(folder: Store) -> bool:
+    """Whether a store that answers refuses one of the folder's files, as it does once they are archived."""
+    names = [name for name in folder.sizes() if is_own_file(name)]
+    try:
+        Checkpoint(folder)
+        folder.map(lambda name: folder.read_into(name, 0, [memoryview(bytearray(1))]), names)
+    except (StorageError, CorruptCheckpointError, FormatVersionError) as error:
+        return isinstance(error, StorageError) and bool(folder.names())
+    return False
 
 
 def publish_copy(checkpoint: Checkpoint, folder: Store) -> None:

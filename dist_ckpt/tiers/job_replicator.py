@@ -14,7 +14,6 @@ from dist_ckpt.run.branch import Branch
 from dist_ckpt.run.generations import check_fence
 from dist_ckpt.run.lease import Lease
 from dist_ckpt.run.places import outranks
-from dist_ckpt.run.run import Run
 from dist_ckpt.run.upkeep import apply_retention
 from dist_ckpt.run.view import RunView
 from dist_ckpt.sources.checkpoint import Checkpoint
@@ -32,7 +31,7 @@ class JobReplicator(Replicator):
 
     def __init__(
         self,
-        run: Run,
+        run: Tier,
         target: Tier,
         lease: Lease,
         branch: Branch,
@@ -40,7 +39,8 @@ class JobReplicator(Replicator):
         size: int,
         is_stopped: Callable[[], bool],
     ) -> None:
-        super().__init__(run, target, report)
+        super().__init__(run.run, target, report)
+        self.source_every = run.keep.every
         self.shared: set[CheckpointId] = set()  # those for which the other ranks are ready
         self._lease, self._branch, self._size, self._is_stopped = lease, branch, size, is_stopped
         self._registered: int | None = None  # the generation under which the target was last listed
@@ -49,7 +49,8 @@ class JobReplicator(Replicator):
     def advance(self, news: deque[Summary]) -> bool:
         """Take the job's new commits, and copy. False if that was cut short by a newer one."""
         self._refresh_target()
-        if self.source.is_stale:
+        # On a new branch, an older checkpoint may be the best or among the newest again.
+        if self.source.is_stale or (news and news[-1].generation != self.source.newest.generation):
             self.source.refresh()
         while news:
             self.source.commit(news.popleft())
@@ -63,7 +64,7 @@ class JobReplicator(Replicator):
         if not self.catch_up(lambda: bool(news)):
             return False
         for entry in self.source.view().entries:
-            if entry.id != (ours.tip and ours.tip.id):  # it is copied, or is not wanted there
+            if entry.id != (ours.tip and ours.tip.id) and entry.id not in self._blocked:  # copied, or not wanted there
                 self.source.drop(entry.id)
                 self.shared.discard(entry.id)
         return True
@@ -102,8 +103,9 @@ class JobReplicator(Replicator):
     def _check_target(self, checkpoint: Checkpoint) -> None:
         if self._registered is None:
             super()._check_target(checkpoint)
-        else:
-            check_fence(self.target.store, self._lease.generation)
+        elif not check_fence(self.target.store, self._lease.generation) and self._lease.is_registered:
+            self._lease.register()
+            self.forget_target()
 
     def _begin(self, checkpoint: Checkpoint, folder: Store) -> str:
         found, ranks = checkpoint.summary.id, range(checkpoint.summary.world_size)

@@ -15,7 +15,7 @@ from dist_ckpt.errors import (
     StepMismatchError,
     StorageError,
 )
-from dist_ckpt.events import Event
+from dist_ckpt.events import Event, log
 from dist_ckpt.format.claim import Claim
 from dist_ckpt.format.names import PINS, CheckpointId
 from dist_ckpt.run import pins
@@ -23,13 +23,13 @@ from dist_ckpt.run.entry import Entry, is_deleted
 from dist_ckpt.run.generations import note_commit, stake
 from dist_ckpt.run.ledger import Ledger
 from dist_ckpt.run.milestones import copy_milestones
-from dist_ckpt.run.places import diverged, has_seen, require_same_run
-from dist_ckpt.run.retention import surplus
+from dist_ckpt.run.places import diverged, has_seen, may_supersede, require_same_run
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import RunView
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
 from dist_ckpt.tiers import copying
+from dist_ckpt.tiers.backlog import Backlog
 from dist_ckpt.tiers.tier import Tier
 
 
@@ -44,11 +44,14 @@ class Replicator(ABC):
         self._has_noted_commit = False
         self._pinned: set[CheckpointId] = set()  # at the source
         self._milestones: set[str] = set()
+        self._lasting: set[CheckpointId] = set()  # waiting, and kept for more than being recent
+        self._blocked: set[CheckpointId] = set()  # whose folders at the target hold another history's checkpoints
+        self.source_every: int | None = None  # the source's `keep_every`, if it is known
 
     def compare(self, ours: RunView, theirs: RunView) -> bool:
         """Whether the source's history leads. False if the target's does, and `DivergedError` if neither."""
         require_same_run(ours, theirs)
-        if theirs.tip is None or has_seen(ours, theirs.tip):
+        if theirs.tip is None or may_supersede(ours, theirs.tip):
             return True
         if ours.tip is None or has_seen(theirs, ours.tip):
             return False
@@ -71,7 +74,9 @@ class Replicator(ABC):
                     if refusal is not None or not self._is_behind_target(entry.id):
                         raise
                     refusal, is_copied = error, False
-                if refusal is None and (self.source.is_stale or is_outdated()):
+                # A slow copy is always outdated, and must still get round to the best and the like.
+                owes_one = entry is waiting[0] and any(one.id in self._lasting for one in waiting[1:])
+                if refusal is None and (self.source.is_stale or (is_outdated() and not owes_one)):
                     return False
                 if not is_copied:  # another may take its place among those to keep
                     break
@@ -106,10 +111,14 @@ class Replicator(ABC):
         source, target = self.source, self.target
         self._pinned = pins.Marks(source.store).pinned
         for found in sorted(self._pinned - pins.Marks(target.store).pinned if self._pinned else ()):
-            if target.has_commit(found):
+            entry = source.run.entry(found) if source.has_commit(found) else source.reread(found)
+            if target.has_commit(found) and entry.job in ("", target.run.entry(found).job):
                 target.store.put(f"{PINS}/{found.folder}", b"")
-            elif not source.has_commit(found):
-                source.reread(found)
+
+    def forget_target(self) -> None:
+        """Someone has emptied it."""
+        self.source.is_stale = self.target.is_stale = True
+        self._staked, self._milestones, self._has_noted_commit = set(), set(), False
 
     def copy_milestones(self) -> None:
         copy_milestones(self.source.store, self.target.store, self._milestones)
@@ -133,7 +142,7 @@ class Replicator(ABC):
                 self.target.run.view(),
                 RunView(self.source.run.url, self.source.view().ids, [Entry.of(checkpoint)]),
             )
-            if theirs.tip and theirs.tip.id < checkpoint.summary.id and not has_seen(ours, theirs.tip):
+            if theirs.tip and theirs.tip.id < checkpoint.summary.id and not may_supersede(ours, theirs.tip):
                 raise diverged(ours, theirs)
 
     def _is_behind_target(self, found: CheckpointId) -> bool:
@@ -141,15 +150,7 @@ class Replicator(ABC):
 
     def _fill_and_publish(self, checkpoint: Checkpoint, run: Store | None) -> int:
         summary, store = checkpoint.summary, self.target.store
-        if summary.generation not in self._staked:
-            if not stake(
-                store, summary.generation, Claim(summary.job_id, summary.run_id, summary.lineage, summary.ancestry)
-            ):
-                raise DivergedError(
-                    f"Generation {summary.generation} is one job's in {checkpoint.url} and another's in {store.url}, "
-                    "so its checkpoints are not copied: the two would share folder names. Later generations are."
-                )
-            self._staked.add(summary.generation)
+        self._stake(checkpoint)
         if not self._has_noted_commit:
             note_commit(store)
             self._has_noted_commit = True
@@ -163,32 +164,35 @@ class Replicator(ABC):
             copying.publish_copy(checkpoint, folder)
         return size
 
+    def _stake(self, checkpoint: Checkpoint) -> None:
+        summary, store = checkpoint.summary, self.target.store
+        claim = Claim(summary.job_id, summary.run_id, summary.lineage, summary.ancestry)
+        if summary.generation in self._staked or stake(store, summary.generation, claim):
+            self._staked.add(summary.generation)
+        elif summary.generation >= self.target.newest.generation:  # the other job may still be writing there
+            raise DivergedError(
+                f"Generation {summary.generation} is one job's in {checkpoint.url} and another's in {store.url}, "
+                "so the two would share folder names. Its checkpoints are copied once the job has been restarted "
+                "with that backup_to, and has saved."
+            )
+
     def _waiting(self) -> list[Entry]:
-        """Newest first."""
+        """The newest, then those that are kept for long, then the others from new to old."""
         ours, theirs = self.source.view(), self.target.view()
-        there = {entry.id: entry for entry in theirs.commits}
-        missing = [one for one in ours.commits if one.id not in there or (one.summary and there[one.id].is_damaged)]
-        leads = self.compare(ours, theirs)
-        # A checkpoint that could not be copied must not take a sound one's place among those to keep.
-        entries = {**there, **{entry.id: entry for entry in missing if entry.id not in self.failures}}
-        both = RunView(theirs.url, [], [entries[found] for found in sorted(entries, reverse=True)])
-        both.line = ours.line if leads and ours.tip else theirs.line
-        unwanted = {entry.id for entry in surplus(both, self.keep)} - self._pinned
-        missing = [entry for entry in missing if entry.id not in unwanted]
-        if ours.tip and ours.tip.id in self.failures:
-            # Nor may its absence make the target's latest one that is abandoned, or that has not seen the one there.
-            tip = theirs.tip
-            missing = [
-                entry
-                for entry in missing
-                if (tip and entry.id < tip.id)
-                or (entry in ours.current and (tip is None or entry.line.has_seen(tip.id, tip.job)))
-            ]
-        if self._recheck:
-            missing += [
-                one for one in ours.commits if one.summary and one.id in there and one.id not in self.target.firm
-            ]
-        return missing
+        backlog = Backlog(ours, theirs, leads=self.compare(ours, theirs), pinned=self._pinned, failed=self.failures)
+        for blocker in backlog.blockers:
+            if blocker.id not in self._blocked:
+                log.warning(
+                    "Step %d is not copied while %s holds a checkpoint of another history. Retention or "
+                    "`dist-ckpt prune` removes that in time.",
+                    blocker.id.step,
+                    blocker.folder.url,
+                )
+        self._blocked = {blocker.id for blocker in backlog.blockers}
+        waiting = backlog.wanted(self.keep)
+        self._lasting = backlog.lasting(self.keep.every or self.source_every) if waiting[1:] else set()
+        waiting[1:] = sorted(waiting[1:], key=lambda entry: entry.id not in self._lasting)
+        return waiting + [entry for entry in backlog.copied if self._recheck and entry.id not in self.target.firm]
 
     def _try(self, entry: Entry) -> bool:
         """False if it could not be copied."""
@@ -209,8 +213,15 @@ class Replicator(ABC):
                 source.is_stale |= entry.id == source.newest  # retention came first
                 source.drop(entry.id)
             else:
-                self.failures[entry.id] = error
-                self._report(Event("backup_failed", entry.id.step, entry.folder.url, detail=str(error)))
+                self._give_up(entry, error)
+        except StorageError as error:
+            if not (self._is_behind_target(entry.id) and copying.is_withheld(entry.folder)):
+                raise
+            self._give_up(entry, error)
         else:
             return True
         return False
+
+    def _give_up(self, entry: Entry, error: CheckpointError) -> None:
+        self.failures[entry.id] = error
+        self._report(Event("backup_failed", entry.id.step, entry.folder.url, detail=str(error)))

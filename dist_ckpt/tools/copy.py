@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StorageError, UsageError
+from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, MissingFileError, StorageError, UsageError
 from dist_ckpt.events import Event, Meter, log
 from dist_ckpt.format.names import CheckpointId, is_own_file
 from dist_ckpt.run import pins
 from dist_ckpt.run.deletion import delete_all
 from dist_ckpt.run.entry import Entry
 from dist_ckpt.run.ledger import Ledger
-from dist_ckpt.run.places import diverged, has_seen, require_two_places
+from dist_ckpt.run.places import diverged, may_supersede, require_two_places
 from dist_ckpt.run.prune import require_sound
 from dist_ckpt.run.retention import Keep, leftovers, surplus
 from dist_ckpt.run.run import MAX_LISTINGS, Run
-from dist_ckpt.run.search import with_checkpoint
+from dist_ckpt.run.search import OvertakenError, with_checkpoint
 from dist_ckpt.run.view import RunView, Which
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
@@ -121,13 +121,16 @@ class CopyCommand(Replicator):
         there = next((entry for entry in theirs.commits if entry.id == summary.id), None)
         if there and there.summary and there.summary != summary:
             raise diverged(chosen, theirs)
-        if theirs.tip and theirs.tip.id < summary.id and not has_seen(chosen, theirs.tip):
+        if theirs.tip and theirs.tip.id < summary.id and not may_supersede(chosen, theirs.tip):
             raise diverged(chosen, theirs)
         if run is not None:
             self.source = Ledger(run)
             self.read_pins()
         if there is None or there.summary is None or self._recheck:
-            self.copy(checkpoint, run.store if run else None)
+            try:
+                self.copy(checkpoint, run.store if run else None)
+            except CheckpointNotFoundError as error:  # retention came before the hold
+                raise OvertakenError(str(error)) from error
 
     def _copy_files(self, checkpoint: Checkpoint, folder: Store) -> int:
         summary = checkpoint.summary

@@ -5,26 +5,27 @@ from __future__ import annotations
 from dist_ckpt.errors import CheckpointNotFoundError, UsageError
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run import pins
+from dist_ckpt.run.entry import Entry
 from dist_ckpt.run.run import Run
-from dist_ckpt.run.search import with_entry
+from dist_ckpt.run.search import OvertakenError, with_entry
 from dist_ckpt.run.view import Which
-
-_PIN_ATTEMPTS = 5
 
 
 def pin(location: Run, which: Which) -> tuple[Run, CheckpointId]:
     """Returns the run and what is now pinned in it."""
-    attempts_left = _PIN_ATTEMPTS
-    while True:
-        run, found = _locate(location, which)
-        attempts_left -= 1
+
+    def pin_entry(entry: Entry) -> tuple[Run, CheckpointId]:
         try:
-            pins.pin(run.store, found)
-        except CheckpointNotFoundError:  # retention came first, and "latest" or "best" now means another
-            if isinstance(which, int) or run is not location or not attempts_left:
-                raise
-        else:
-            return run, found
+            pins.pin(location.store, entry.id)
+        except CheckpointNotFoundError as error:
+            raise OvertakenError(str(error)) from error
+        return location, entry.id
+
+    if not location.is_one_checkpoint():
+        return with_entry(location, which, pin_entry)
+    run, found = _locate(location, which)
+    pins.pin(run.store, found)
+    return run, found
 
 
 def unpin(location: Run, which: Which) -> tuple[Run, list[CheckpointId]]:

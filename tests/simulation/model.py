@@ -98,6 +98,8 @@ class Model:
         if manifest not in self._by_manifest:
             saved = self._by_manifest[manifest] = self.saves[json.loads(manifest)["summary"]["job_id"], folder]
             saved.manifest, self.has_committed = manifest, True
+            if saved.parent and saved.order < saved.parent.order:
+                self.violation("a checkpoint sorts before the one that it descends from")
             saved.is_fenced = any(other.has_fenced(actor, saved) for other in self._world.actors)
             return
         saved, floor = (

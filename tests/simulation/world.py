@@ -198,7 +198,9 @@ class World:
         if event not in self.config.kinds:
             return
         if event == "backup down at the start" and self.config.cast in COPIED:
-            self.disks["backup"].down_until = self.kernel.now + rng.choice((0.05, 0.3, 3)) * rng.random()
+            self._take_backup_down()
+            if rng.random() < 0.5:
+                self.later(0.4 * rng.random(), self._take_backup_down, "the backup goes down again")
         elif event == "lost disk" and self.config.cast == "two disks":
             for actor in self.actors:
                 if actor.has_begun and actor.disk is disk:
@@ -214,6 +216,9 @@ class World:
             return
         self.faults.append(event)
         self.note(None, f"FAULT: {event}", disk.name)
+
+    def _take_backup_down(self):
+        self.disks["backup"].down_until = self.kernel.now + self.rng.choice((0.05, 0.3, 3)) * self.rng.random()
 
     def _finale(self):
         """Once the faults have stopped, a job restores, saves and backs up. Its owner follows an error's advice."""
