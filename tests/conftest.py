@@ -9,6 +9,9 @@ import botocore.loaders
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dist_ckpt.launcher.plan import find_start
+from dist_ckpt.run.run import Run
+from dist_ckpt.storage import open_store
 from tests.support import s3
 
 settings.register_profile(
@@ -73,3 +76,20 @@ def run(tmp_path):
 def location(request):
     """A new run, once on disk and once on the S3 server."""
     return request.getfixturevalue("run" if request.param == "disk" else "s3_location")
+
+
+@pytest.fixture
+def hand_over(monkeypatch):
+    """Gives later jobs the environment that `dist-ckpt resume` would. With no run, it takes that away again."""
+
+    def plan(run, step=None, backup=None):
+        if run is None:
+            monkeypatch.delenv("DIST_CKPT_RESUME", raising=False)
+            return
+        start = find_start(
+            Run(open_store(run)), backup and Run(open_store(backup)), step, again=False, allow_empty=False
+        )
+        for name, value in start.handoff.environment().items():
+            monkeypatch.setenv(name, value)
+
+    return plan

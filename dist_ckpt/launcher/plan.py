@@ -60,7 +60,11 @@ def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, a
     while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
         search.reject(CorruptCheckpointError(str(damage[0])))
     if checkpoint is None:
-        places.require_new()
+        try:
+            places.require_new()
+        except CorruptCheckpointError as error:
+            advice = "Do that with torchrun itself, because `dist-ckpt resume` cannot see the script's options."
+            raise CorruptCheckpointError(f"{error} {advice}") from None
         if step is not None or not allow_empty:
             hint = "." if step is not None else ", or pass --allow-empty to start a new run there."
             raise CheckpointNotFoundError(f"There is no checkpoint in {run.url}. Check the location{hint}")

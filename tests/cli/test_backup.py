@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from dist_ckpt import Checkpointer
+from dist_ckpt import Checkpointer, CorruptCheckpointError
 from dist_ckpt.cli import main
 from dist_ckpt.storage import open_store
 from dist_ckpt.storage.local import LocalStore
@@ -55,7 +55,9 @@ def test_a_backup_killed_halfway_leaves_nothing_visible_and_then_completes(tmp_p
         main(["backup", str(source), location, "--workers", "1"])
 
     assert run_ranks(1, killed, may_die=True) == [Died(-signal.SIGKILL)]
-    assert restore_tiny(location) is None
+    assert committed_steps(location) == []
+    with pytest.raises(CorruptCheckpointError, match="start_over"):
+        restore_tiny(location)
     arrived = folder_of(location, 1).sizes()
     assert len(arrived) == 2
     (done,) = dist_ckpt("backup", source, location, "--json").json["copied"]

@@ -5,22 +5,7 @@ import shutil
 import pytest
 
 from dist_ckpt.errors import UsageError
-from dist_ckpt.launcher.plan import find_start
-from dist_ckpt.run.run import Run
-from dist_ckpt.storage import open_store
 from tests.support.runs import flip_byte, folder_of, restore_tiny, save_steps
-
-
-@pytest.fixture
-def hand_over(monkeypatch):
-    def plan(run, step=None, backup=None):
-        start = find_start(
-            Run(open_store(run)), backup and Run(open_store(backup)), step, again=False, allow_empty=False
-        )
-        for name, value in start.handoff.environment().items():
-            monkeypatch.setenv(name, value)
-
-    return plan
 
 
 def test_a_rollback_is_remembered_across_a_fallback(run, hand_over):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_ckpt import Checkpointer
+from dist_ckpt import Checkpointer, DivergedError
 from tests.frozen.listing import sound_steps
 from tests.frozen.small_job import advance, assert_at, build
 from tests.support.commands import dist_ckpt
@@ -63,8 +63,7 @@ def test_each_place_restores_by_itself(places):
 )
 def test_the_run_goes_on_with_its_backup(places, lost, size, in_run, in_backup):
     run, backup = places
-    for path in [path for pattern in lost for path in run.parent.glob(pattern)]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    lose(run.parent, lost)
 
     def train(rank):
         go_on(rank, run, backup, "latest", 4)
@@ -76,6 +75,47 @@ def test_the_run_goes_on_with_its_backup(places, lost, size, in_run, in_backup):
     assert sound_steps(run) == in_run
     assert set(sound_steps(backup)) >= set(in_backup)  # a job need not wait until older steps are caught up
     assert dist_ckpt("diff", run, backup).code == 0
+
+
+def lose(place, patterns):
+    for path in [path for pattern in patterns for path in place.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def one_more_step(place, **options):
+    state = build()
+    with Checkpointer(place, state, **options) as ckpt:
+        ckpt.restore()
+        ckpt.save(advance(state))
+
+
+def test_a_job_without_the_backup_and_then_retention_in_both_places(places):
+    run, backup = places
+
+    def train(rank):
+        one_more_step(run, keep_last=1)
+        one_more_step(run, keep_last=1, backup_to=backup, backup_keep_last=2)
+
+    run_ranks(1, train)
+    assert (sound_steps(run), sound_steps(backup)[-1], len(sound_steps(backup))) == ([6], 6, 2)
+
+
+@pytest.mark.parametrize("old", ["run", "backup"])
+def test_training_on_an_old_copy_does_not_pass_for_the_generation_of_the_release(places, old):
+    run, backup = places
+    lose(run.parent / old, SECOND_JOB)
+
+    def train(rank):
+        one_more_step(run.parent / old)  # this is generation 2 as well
+        with pytest.raises(DivergedError):
+            one_more_step(run, backup_to=backup)
+        before = sound_steps(run), sound_steps(backup)
+        assert [dist_ckpt("backup", *pair, "--keep-last", 1).code for pair in (places, places[::-1])] == [2, 2]
+        assert (sound_steps(run), sound_steps(backup)) == before
+        go_on(rank, run, backup, 4, 4)
+
+    run_ranks(1, train)
+    assert sound_steps(run)[-1] == sound_steps(backup)[-1] == 5
 
 
 def test_a_rollback_to_the_step_that_only_the_backup_has(places):
