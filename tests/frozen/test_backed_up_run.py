@@ -82,10 +82,10 @@ def lose(place, patterns):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def one_more_step(place, **options):
+def one_more_step(place, which="latest", **options):
     state = build()
     with Checkpointer(place, state, **options) as ckpt:
-        ckpt.restore()
+        ckpt.restore(which)
         ckpt.save(advance(state))
 
 
@@ -112,7 +112,7 @@ def test_training_on_an_old_copy_does_not_pass_for_the_generation_of_the_release
         before = sound_steps(run), sound_steps(backup)
         assert [dist_ckpt("backup", *pair, "--keep-last", 1).code for pair in (places, places[::-1])] == [2, 2]
         assert (sound_steps(run), sound_steps(backup)) == before
-        go_on(rank, run, backup, 4, 4)
+        one_more_step(run, 4, backup_to=backup)
 
     run_ranks(1, train)
     assert sound_steps(run)[-1] == sound_steps(backup)[-1] == 5

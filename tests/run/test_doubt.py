@@ -126,7 +126,7 @@ def test_a_sweep_of_a_killed_copy_that_is_finished_meanwhile_does_not_empty_the_
     train(run, [2])
     train(run, [3])
     with disks.failing(f"create {backup}/step-"):
-        for step in (2, 3):
+        for step in (3, 2):
             assert dist_ckpt("backup", run, backup, "--step", step).code == 5
     copy = after(lambda: dist_ckpt("backup", run, backup, "--step", 2, "--keep-last", 1))
     rule = disks.add(f"delete {backup}/step-00000002.*safetensors", copy)
