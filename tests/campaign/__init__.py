@@ -1,1 +1,1 @@
-"""The fault campaign: `python -m tests.campaign --help`. docs/reliability.md gives the method."""
+"""The fault campaign: `python -m tests.campaign --help`. docs/campaign.md gives the method."""

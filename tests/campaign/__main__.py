@@ -5,6 +5,7 @@ import tests.support.environment  # noqa: F401  # isort: skip
 import argparse
 import contextlib
 import functools
+import math
 import multiprocessing
 import shutil
 import sys
@@ -26,16 +27,18 @@ STORE_NAMES = {DISK: "Disk", S3: s3.SERVER}
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.campaign", description=__doc__)
     parser.add_argument("--faults", type=int, default=500, help="how many must fire (default: 500)")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="begin no further fault after this long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--chains", type=int, default=4, help="how many runs to work on at once (default: 4)")
+    parser.add_argument("--max-ranks", type=int, default=4, help="the largest world size (default: 4)")
     parser.add_argument("--store", choices=list(STORE_NAMES), help="only this one")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the faults whose name contains this")
     parser.add_argument(
         "--break-commit-order", action="store_true", help="write shards after the manifest; the campaign must fail"
     )
     arguments = parser.parse_args()
-    if min(arguments.faults, arguments.chains) < 1:
-        parser.error("--faults and --chains must be at least 1")
+    if min(arguments.faults, arguments.chains, arguments.max_ranks) < 1:
+        parser.error("--faults, --chains and --max-ranks must be at least 1")
     stores = [arguments.store] if arguments.store else list(STORE_NAMES)
     kinds = [kind for kind in KINDS if arguments.only.lower() in kind.name.lower()]
     arguments.campaign = draw_campaign(arguments.seed, arguments.faults, stores, kinds)
@@ -66,7 +69,8 @@ def report(outcomes, seed, seconds):
     print(
         f"Seed {seed}: {fired.total()} faults fired in {seconds:.0f} s ({totals['misses']} more did not, and are not "
         f"counted). {totals['jobs']} jobs in {len(outcomes)} runs, {totals['restores']} restores, {totals['saves']} "
-        f"acknowledged saves, {totals['batches']} batches."
+        f"acknowledged saves, {totals['batches']} batches, {totals['backed up']} copies, {totals['pinned']} pins, "
+        f"{totals['command refused']} commands that ended with a storage error."
     )
     print("FAILED:" if verdicts else "Passed:", ", ".join(f"{verdicts[name]} {name}" for name in VERDICTS) + ".")
     return not verdicts
@@ -81,7 +85,10 @@ def main():
             warm_options()
         warm_up(folder / "warm-up")
         pool = stack.enter_context(ProcessPoolExecutor(arguments.chains, multiprocessing.get_context("fork")))
-        run = functools.partial(run_series, break_order=arguments.break_commit_order)
+        deadline = started + 60 * arguments.minutes
+        run = functools.partial(
+            run_series, max_ranks=arguments.max_ranks, break_order=arguments.break_commit_order, deadline=deadline
+        )
         for future in as_completed([pool.submit(run, one, folder / one.name) for one in arguments.campaign]):
             outcomes.append(future.result())
             done = sum(outcome.fired.total() for outcome in outcomes)

@@ -5,18 +5,13 @@ import random
 from dataclasses import dataclass
 
 DISK, S3 = "disk", "s3"
-WORLD_SIZES = (1, 2, 3, 4)
 FAULTS_PER_RUN = 24
 
 RANK_STAGES = ("while restoring", "in a shard", "before a receipt", "after a receipt")
-LEADER_STAGES = (
-    "after the claim",
-    "before the manifest",
-    "after the manifest",
-    "before a deletion",
-    "after deleting a manifest",
-    "between deleted files",
-)
+DELETION_STAGES = ("before a deletion", "after deleting a manifest", "between deleted files")
+LEADER_STAGES = ("after the claim", "before the manifest", "after the manifest", *DELETION_STAGES)
+COPY_STAGES = ("after the claim", "in a shard", "before the manifest", "after the manifest")
+COMMANDS = ("pin", "prune", "backup")
 REQUESTS = {  # as patterns for the proxy
     "any request": "",
     "a listing": r"^GET .*list-type",
@@ -25,7 +20,8 @@ REQUESTS = {  # as patterns for the proxy
     "a shard": r"^PUT .*\.safetensors",
     "a receipt": r"^PUT .*/rank-\d+\.json",
     "the manifest": r"^PUT .*/manifest\.json",
-    "a deletion": r"^DELETE ",
+    "a deletion": r"^DELETE .*/manifest\.json",
+    "a batch of deletions": r"^POST .*\?delete",
 }
 _FOR_ANY_RANK = (*RANK_STAGES, "at a random time", "any request", "a read", "a shard", "a receipt")
 _FROM_THE_START = ("while restoring", "after the claim", "before the claim", "a read", "the claim")
@@ -40,6 +36,7 @@ class Kind:
     stages: tuple[str, ...] = ("",)
     stores: tuple[str, ...] = (DISK, S3)
     weight: int = 1
+    of_backup: bool = False  # the store is then the backup's, and the run is on a disk
 
 
 KINDS = (
@@ -55,6 +52,13 @@ KINDS = (
     Kind("Connection reset", "reset", tuple(REQUESTS), (S3,)),
     Kind("Silence", "silence", tuple(REQUESTS), (S3,)),
     Kind("Lost reply to the manifest write", "lost reply", ("the manifest",), (S3,)),
+    *(Kind(f"Backup: SIGKILL {stage}", "kill copy", (stage,), of_backup=True) for stage in COPY_STAGES),
+    Kind("Backup: SIGKILL in its retention", "kill copy", DELETION_STAGES, weight=2, of_backup=True),
+    Kind("Backup: down at the start", "backup down", ("for one save", "for the whole job"), of_backup=True),
+    Kind("Backup: the run's disk is lost", "lose disk", of_backup=True),
+    Kind("Backup: the run's disk is an older copy", "old disk", of_backup=True),
+    *(Kind(f"`{name}` beside a job", "command", (name,), of_backup=name == "backup") for name in COMMANDS),
+    *(Kind(f"`{name}` killed beside a job", "kill command", (name,), of_backup=name == "backup") for name in COMMANDS),
 )
 
 
@@ -79,19 +83,24 @@ class Job:
         """Whether the job has a short timeout, because the fault can end in no other way."""
         return self.action in ("stop", "silence")
 
+    @property
+    def has_command(self):
+        return self.action in ("command", "kill command")
 
-def draw_job(rng, number, kind=None):
-    size, background = rng.choice(WORLD_SIZES), rng.random() < 0.5
-    if kind is None:
+
+def draw_job(rng, number, max_ranks, action=None, stage=""):
+    size, background = rng.randint(1, max_ranks), rng.random() < 0.5
+    if action is None:
         return Job(number, size, background)
-    stage, victim = rng.choice(kind.stages), rng.randrange(size)
+    victim = rng.randrange(size)
     trigger = victim if stage in _FOR_ANY_RANK else 0
-    if rng.random() < 0.3:  # it matters most when the rank that is at the stage is the one that is hit
+    # It matters most when the rank that is at the stage is the one that is hit. A copy may outlive the other ranks.
+    if rng.random() < 0.3 or action == "kill copy":
         victim = trigger
     armed_from = 0 if stage in _FROM_THE_START else 2 if stage == "at a random time" else rng.choice((1, 1, 2))
-    outage = kind.action == "silence" and rng.random() < 0.5
-    burst = 1 if kind.action in ("silence", "lost reply") else rng.randint(1, 3)
-    return Job(number, size, background, kind.action, stage, trigger, victim, armed_from, burst, outage, rng.random())
+    outage = action == "silence" and rng.random() < 0.5
+    burst = 1 if action in ("silence", "lost reply") else rng.randint(1, 3)
+    return Job(number, size, background, action, stage, trigger, victim, armed_from, burst, outage, rng.random())
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,9 @@ class Series:
     """Faults that one run meets, one after another."""
 
     name: str
-    store: str
+    store: str  # the column of the table
+    run_store: str
+    backup_store: str | None
     kinds: tuple[Kind, ...]
 
 
@@ -108,14 +119,19 @@ def draw_campaign(seed, count, stores, kinds):
     pairs = [(kind, store) for kind in kinds for store in kind.stores if store in stores]
     pairs += [(kind, store) for kind, store in pairs for _ in range(kind.weight - 1)]
     drawn = list(itertools.islice(itertools.cycle(pairs), count))
-    random.Random(seed).shuffle(drawn)
+    rng = random.Random(seed)
+    rng.shuffle(drawn)
     campaign = []
     for store in (S3, DISK):  # the slower first, so that the chains end together
         mine = [kind for kind, where in drawn if where == store]
         # A run whose disk must fill up lives on a small one. Grouping those leaves the others on the real disk.
         full = [kind for kind in mine if kind.action == "full" and store == DISK]
-        for group in ([kind for kind in mine if kind not in full], full):
+        common = [kind for kind in mine if not kind.of_backup and kind not in full]
+        groups = {(store, None): common[::2], (store, DISK): common[1::2]}
+        groups.setdefault((DISK, store), []).extend(kind for kind in mine if kind.of_backup)
+        for places, group in (*groups.items(), ((DISK, None), full)):
+            rng.shuffle(group)
             runs = -(-len(group) // FAULTS_PER_RUN)
             for number in range(runs):
-                campaign.append(Series(f"{seed}-{store}-{len(campaign)}", store, tuple(group[number::runs])))
+                campaign.append(Series(f"{seed}-{store}-{len(campaign)}", store, *places, tuple(group[number::runs])))
     return campaign

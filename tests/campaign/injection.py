@@ -6,19 +6,18 @@ import re
 import signal
 import threading
 
-from dist_ckpt.errors import StorageError
 from dist_ckpt.format.names import GENERATIONS, MANIFEST
 from dist_ckpt.run import commit
-from dist_ckpt.storage import file_io, local
+from dist_ckpt.storage import Store, file_io, local
 from dist_ckpt.storage.s3 import S3Store
 from tests.campaign import disk
-from tests.campaign.faults import DISK, REQUESTS, S3
-from tests.campaign.warmup import warm_options
+from tests.campaign.faults import REQUESTS
+from tests.campaign.place import BACKUP, RUN, is_s3, options_for
 from tests.support.proxy import ALWAYS, Proxy
 
 _RECEIPT = r"rank-\d+\.json$"
 _SHARD = r"\.safetensors$"
-# A stage is just before or just after a call to a store, for a path that matches.
+# A stage is just before, within or just after a call to a store, for a path that matches.
 _STAGES = {
     "while restoring": ("before", "read_into", _SHARD),
     "before the claim": ("before", "create", GENERATIONS),
@@ -30,7 +29,7 @@ _STAGES = {
     "after the manifest": ("after", "create", MANIFEST),
     "before a deletion": ("before", "delete", MANIFEST),
     "after deleting a manifest": ("after", "delete", MANIFEST),
-    "between deleted files": ("after", "delete", r"^rank-"),
+    "between deleted files": ("within", "delete_many", r"^rank-"),
 }
 _FULL_BUCKET = {
     "before the claim": "the claim",
@@ -38,7 +37,7 @@ _FULL_BUCKET = {
     "before a receipt": "a receipt",
     "before the manifest": "the manifest",
 }
-_STORE_CLASSES = {DISK: local.LocalStore, S3: S3Store}
+STORE_CLASSES = (local.LocalStore, S3Store)
 
 
 class Injector:
@@ -46,21 +45,21 @@ class Injector:
 
     def __init__(self, job, place, rank, note):
         self._job, self._place, self._note = job, place, note
-        self._is_mine = job.action is not None and rank == job.trigger
-        self._store_class = _STORE_CLASSES[place.store]
+        self._is_mine = rank == job.trigger
+        self._side = BACKUP if job.action == "kill copy" else RUN
         self._armed = threading.Semaphore(0)  # taken by the one call that sets the fault off
         self._has_fired = self._is_full = False
         self._proxy = None
-        self.storage_options = warm_options() if place.store == S3 else {}
+        self.storage_options = options_for(place.run)
         self.pids = []
-        if not self._is_mine or job.action in ("takeover", "race"):
+        if not self._is_mine:
             return
-        if job.action in ("kill", "stop"):
+        if job.action in ("kill", "kill copy", "stop"):
             if job.stage in _STAGES:
                 self._at_stage(self._signal)
-        elif place.store == DISK:
+        elif job.action == "full" and not is_s3(place.run):
             self._at_stage(self._fill_disk)
-        else:
+        elif job.action == "full" or job.stage in REQUESTS:
             self._proxy = Proxy(os.environ["AWS_ENDPOINT_URL"], lambda rule, request: self._fired(request)).__enter__()
             self.storage_options |= self._proxy.options
 
@@ -77,7 +76,12 @@ class Injector:
         else:
             self._proxy.add(job.action, REQUESTS[job.stage], ALWAYS if job.outage else job.burst)
 
-    def heal(self):
+    def after_save(self, has_failed):
+        """A save may get past a full store by freeing room, and the store must not stay full then."""
+        if has_failed or self._is_full or (self._job.action == "full" and self._has_fired):
+            self._heal()
+
+    def _heal(self):
         if self._proxy:
             self._proxy.heal()
         if self._is_full and self._place.ballast:
@@ -91,10 +95,18 @@ class Injector:
 
     def _signal(self):
         self._fired(self._job.stage)
-        os.kill(self.pids[self._job.victim], signal.SIGKILL if self._job.action == "kill" else signal.SIGSTOP)
+        os.kill(self.pids[self._job.victim], signal.SIGSTOP if self._job.action == "stop" else signal.SIGKILL)
 
     def _fill_disk(self):
-        self._is_full = True
+        self._is_full, failed = True, Store._failed
+
+        def noting(*args):
+            error = failed(*args)
+            if error.is_full:
+                self._fired(str(error))
+            return error
+
+        Store._failed = noting
         if self._place.ballast:
             disk.fill(self._place.ballast)
             return
@@ -109,7 +121,8 @@ class Injector:
 
     def _at_stage(self, act):
         when, method, pattern = _STAGES[self._job.stage]
-        original = getattr(self._store_class, method)
+        store_class = _class_of(self._place.locations[self._side])
+        original = getattr(store_class, method)
 
         def act_once():
             if self._armed.acquire(blocking=False):
@@ -122,42 +135,52 @@ class Injector:
             act_once()
             yield from rest
 
+        def is_stage(store, path):
+            paths = path if method == "delete_many" else [path]
+            if self._place.side_of(store) != self._side or not any(re.search(pattern, one) for one in paths):
+                return False
+            return method != "delete" or path in store.names()  # a sweep also deletes a manifest that is not there
+
         def wrapper(store, path, *args):
-            if not re.search(pattern, path):
+            if not is_stage(store, path):
                 return original(store, path, *args)
-            if when == "before":
+            if when == "within" and method == "write":
+                return original(store, path, interrupted(args[0]), args[1])
+            if when == "within":  # a batch that has taken effect in part
+                original(store, path[:1])
+                path = path[1:]
+            if when != "after":
                 act_once()
-            try:
-                result = original(store, path, *((interrupted(args[0]), args[1]) if when == "within" else args))
-            except StorageError as error:
-                if os.strerror(errno.ENOSPC) in str(error):
-                    self._fired(str(error))
-                raise
+            result = original(store, path, *args)
             if when == "after":
                 act_once()
             return result
 
-        setattr(self._store_class, method, wrapper)
+        setattr(store_class, method, wrapper)
 
 
-def note_manifests(store, note):
-    """Record each manifest before it is written, so that a folder can be traced to its job."""
-    create = _STORE_CLASSES[store].create
+def _class_of(location):
+    return S3Store if is_s3(location) else local.LocalStore
+
+
+def note_manifests(place, note):
+    """Record each of the run's manifests before it is written, so that a folder can be traced to its job."""
+    create = _class_of(place.run).create
 
     def wrapper(folder, path, data):
-        if path == MANIFEST:
+        if path == MANIFEST and place.side_of(folder) == RUN:
             note("publishing", folder=folder.name)
         return create(folder, path, data)
 
-    _STORE_CLASSES[store].create = wrapper
+    _class_of(place.run).create = wrapper
 
 
-def break_commit_order(store):
-    """Hold shard files back until after the manifest. Returns the function that writes them."""
-    write, held = _STORE_CLASSES[store].write, []
+def break_commit_order(place):
+    """Hold the run's shard files back until after the manifest. Returns the function that writes them."""
+    write, held = _class_of(place.run).write, []
 
     def hold_back(folder, path, parts, size):
-        if not re.search(_SHARD, path):
+        if not re.search(_SHARD, path) or place.side_of(folder) != RUN:
             return write(folder, path, parts, size)
         held.append((folder, path, [memoryview(b"".join(parts))], size))
         return folder.put(".placeholder", b"")  # makes the folder
@@ -166,6 +189,6 @@ def break_commit_order(store):
         while held:
             write(*held.pop())
 
-    _STORE_CLASSES[store].write = hold_back
+    _class_of(place.run).write = hold_back
     commit.check_reports = lambda *args: None
     return write_held

@@ -1,8 +1,12 @@
 """Holds a run's journal against the promises. It uses nothing of the library but the folder names."""
 
+import copy
+import math
+from dataclasses import dataclass, field
+
 from dist_ckpt.format.names import CheckpointId
-from tests.campaign.model import Uninterrupted
-from tests.campaign.trainer import KEEP_EVERY
+from tests.campaign.model import Uninterrupted, loss_at
+from tests.campaign.place import BACKUP, KEEP_EVERY, RUN
 
 LOST, WRONG, HUNG, TORN, MISBEHAVED = "lost", "wrong", "hung", "torn", "misbehaved"
 VERDICTS = (LOST, WRONG, TORN, HUNG, MISBEHAVED)
@@ -19,6 +23,18 @@ def require(condition, verdict, text):
         raise Violation(verdict, text)
 
 
+@dataclass
+class _Promises:
+    """What users have been told about one place."""
+
+    commits: set = field(default_factory=set)
+    pins: set = field(default_factory=set)
+
+
+def _lowest_loss(checkpoints):
+    return min((loss_at(found.step) for found in checkpoints), default=math.inf)
+
+
 class Judge:
     """Give it each record once, in the journal's order."""
 
@@ -26,9 +42,11 @@ class Judge:
         self.restores = self.batches = 0
         self.acknowledged = set()
         self._oracle = Uninterrupted()
+        self._told = {RUN: _Promises(), BACKUP: _Promises()}
         self._sizes = {}  # these are by job
         self._floor = {}  # the last acknowledged checkpoint when it started
-        self._owed = {}  # what keep_every must have kept by then
+        self._owed = {}  # what had been promised by then
+        self._beside = {}
         self._step = {}
         self._head = {}  # the checkpoint that its state descends from
         self._newest_at_save = {}
@@ -40,7 +58,7 @@ class Judge:
         getattr(self, "_on_" + record.what.replace(" ", "_"), lambda record: None)(record)
 
     def _newest(self):
-        return max(self.acknowledged, default=None)
+        return max(self._told[RUN].commits | self._told[BACKUP].commits, default=None)
 
     def _line(self, found):
         while found is not None:
@@ -55,16 +73,30 @@ class Judge:
     def _on_started(self, record):
         self._sizes[record.job], self._floor[record.job] = record.size, self._newest()
         self._overlapped.update(record.beside)
-        line = [] if record.beside else self._line(self._newest())
-        self._owed[record.job] = {
-            found.step for found in line if found in self.acknowledged and found.step % KEEP_EVERY == 0
-        }
+        self._owed[record.job], self._beside[record.job] = copy.deepcopy(self._told), record.beside
 
     def _on_audited(self, record):
         for folder, problem in record.damaged.items():
-            require(self._is_excused(folder), TORN, f"{folder} has a manifest, but {problem}")
-        missing = self._owed[record.job] - {CheckpointId.parse(folder).step for folder in record.sound}
-        require(not missing, LOST, f"keep_every should have kept steps {missing}")
+            require(self._is_excused(folder), TORN, f"{folder} has a manifest in the {record.side}, but {problem}")
+        owed, sound = self._owed[record.job][record.side], set(map(CheckpointId.parse, record.sound))
+        lacks = f"the {record.side} has {record.sound}, and lacks"
+        require(owed.pins <= sound, LOST, f"{lacks} the pinned {owed.pins - sound}")
+        if self._beside[record.job] or not owed.commits:  # a live job replaces checkpoints while they are listed
+            return
+        newest = max(owed.commits)
+        require(any(found >= newest for found in sound), LOST, f"{lacks} the newest, {newest}")
+        require(_lowest_loss(sound) <= _lowest_loss(owed.commits), LOST, f"{lacks} the best")
+        kept = {found.step for found in self._line(newest) if found in owed.commits and found.step % KEEP_EVERY == 0}
+        missing = kept - {found.step for found in sound}
+        require(not missing, LOST, f"{lacks} steps {missing} of keep_every")
+
+    def _on_restored_best(self, record):
+        """A commit that nobody heard of may be better still."""
+        job, step = record.job, record.step
+        lowest = min(_lowest_loss(owed.commits) for owed in self._owed[job].values())
+        loss = math.inf if step is None else loss_at(step)
+        require(loss <= lowest, LOST, f"job {job} got step {step} as the best, though one has a loss of {lowest}")
+        require(record.holds == (step or 0), WRONG, f"job {job} got the state of step {record.holds} for step {step}")
 
     def _on_restored(self, record):
         job, found, floor = record.job, record.folder and CheckpointId.parse(record.folder), self._floor[record.job]
@@ -97,3 +129,19 @@ class Judge:
         found, before = CheckpointId.parse(record.folder), self._newest_at_save[record.job, record.step]
         require(before is None or found > before, LOST, f"{found} was acknowledged, though {before} supersedes it")
         self.acknowledged.add(found)
+        self._told[RUN].commits.add(found)
+
+    def _on_backed_up(self, record):
+        self._told[BACKUP].commits.add(CheckpointId.parse(record.folder))
+
+    def _on_pinned(self, record):
+        self._told[RUN].pins.add(CheckpointId.parse(record.folder))
+
+    def _on_caught_up(self, record):
+        """The job has ended in order, with its backup within reach."""
+        head = self._head[record.job]
+        require(head in self._told[BACKUP].commits, MISBEHAVED, f"job {record.job} ended without backing up {head}")
+        self._told[BACKUP].pins |= self._owed[record.job][RUN].pins
+
+    def _on_disk_replaced(self, record):
+        self._told[RUN] = _Promises()

@@ -1,6 +1,7 @@
 """A stand-in for training whose state is known exactly after every step, at any world size."""
 
 import hashlib
+import random
 
 import torch
 
@@ -35,6 +36,11 @@ class Model:
 
     def fingerprint(self):
         return fingerprint(self.shard, self.replica, self.progress)
+
+
+def loss_at(step):
+    """It falls, with so much noise that the best checkpoint is often not the newest."""
+    return 10 * random.Random(step).random() - step
 
 
 def rows_of(rank, size):

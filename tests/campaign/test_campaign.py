@@ -1,4 +1,4 @@
-"""The short version of the campaign. docs/reliability.md has the long one."""
+"""The short version of the campaign. docs/campaign.md has the long one."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def campaign(tmp_path, monkeypatch, *options):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    command = [sys.executable, "-m", "tests.campaign", "--chains", "2", *options]
+    command = [sys.executable, "-m", "tests.campaign", "--chains", "2", "--max-ranks", "2", *options]
     return subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
 
 

@@ -1,43 +1,28 @@
 """What each rank of a job does: restore, train, save, and write down what it saw."""
 
+import contextlib
 import datetime
 import itertools
 import logging
 import os
 import time
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from dist_ckpt import Checkpointer, CheckpointError, StorageError
-from dist_ckpt.format.names import MANIFEST
-from dist_ckpt.run.run import Run
-from dist_ckpt.sources.verify import verify
-from dist_ckpt.storage import open_store
+from dist_ckpt import Best, Checkpointer, CheckpointError, CheckpointNotFoundError, StorageError
 from tests.campaign import injection
-from tests.campaign.faults import S3
-from tests.campaign.model import BATCH, COLUMNS, ROWS, Model
-from tests.campaign.warmup import warm_options
+from tests.campaign.audit import audit
+from tests.campaign.model import BATCH, COLUMNS, ROWS, Model, loss_at
+from tests.campaign.outage import backup_down
+from tests.campaign.place import KEEP_EVERY, folder_of, options_for
 
 PATIENT_SECONDS = 120.0
 HURRIED_SECONDS = 2.5
-KEEP_EVERY = 25
+_BACKUP_SECONDS = 30.0
 _SAVES_AFTER_ARMING = 4  # enough for retention to have something to delete
-
-
-@dataclass(frozen=True)
-class Place:
-    """A run, and how all its jobs treat it."""
-
-    location: str
-    store: str
-    keep_last: int
-    ballast: Path | None  # where to write to fill its disk, if that is a small one
-    break_order: bool
 
 
 class PeerLost(Exception):
@@ -61,39 +46,69 @@ class _Rank:
         self.timeout = HURRIED_SECONDS if job.hurried else PATIENT_SECONDS
         self.model = Model(rank, job.world_size)
         self.injector = injection.Injector(job, place, rank, self.note)
-        injection.note_manifests(place.store, self.note)
-        self.write_held = injection.break_commit_order(place.store) if place.break_order else lambda: None
+        injection.note_manifests(place, self.note)
+        self.write_held = injection.break_commit_order(place) if place.break_order else lambda: None
+        self.outage = contextlib.ExitStack()
 
     def run(self):
         job, model = self.job, self.model
-        if self.rank == 0:
-            self.audit()
+        for side, location in self.place.locations.items() if self.rank == 0 else ():
+            sound, damaged = audit(location, PATIENT_SECONDS)
+            self.note("audited", side=side, sound=sound, damaged=damaged)
         mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
         weights = DTensor.from_local(model.shard, mesh, [Shard(0)], shape=(ROWS, COLUMNS), stride=(COLUMNS, 1))
         state = {"weights": weights, "replica": model.replica, "progress": model.progress, "data": model.loader}
+        options = self.options() | self.backup_options()
         self.injector.pids = self.gather(torch.tensor([os.getpid()]), PATIENT_SECONDS).tolist()
-        with Checkpointer(
-            self.place.location,
-            state,
-            keep_last=self.place.keep_last,
-            keep_every=KEEP_EVERY,
-            timeout=self.timeout,
-            storage_options=self.injector.storage_options,
-            on_event=self.on_event,
-        ) as ckpt:
+        with self.outage, Checkpointer(self.place.run, state, **options) as ckpt:
+            if job.action != "backup down":  # the best may be in the backup alone
+                self.restore_best(ckpt)
             if job.armed_from == 0:
                 self.injector.arm(0)
-            restored = ckpt.restore()
-            self.note(
-                "restored",
-                step=restored.step if restored else 0,
-                folder=restored and restored.location.rpartition("/")[2],
-                skipped=[event.location.rpartition("/")[2] for event in restored.skipped] if restored else [],
-                fingerprint=model.fingerprint(),
-            )
+            self.restore(ckpt)
             if job.action == "race":
                 self.wait_for_rival()
             self.train(ckpt)
+
+    def options(self):
+        keep_last = self.place.keep_last
+        if self.job.stage == "prune":  # the command does all the deleting, or races the job's retention
+            keep_last = None if self.job.chance < 0.5 else 3
+        options = {"keep_last": keep_last, "keep_every": KEEP_EVERY, "best": Best("loss"), "timeout": self.timeout}
+        return options | {"storage_options": self.injector.storage_options, "on_event": self.on_event}
+
+    def backup_options(self):
+        job, place = self.job, self.place
+        if place.backup is None or (job.stage == "backup" and job.chance < 0.5):  # the command does all the copying
+            return {}
+        storage_options = options_for(place.backup)
+        if job.action == "backup down":
+            storage_options |= self.outage.enter_context(backup_down(place.backup, self.rank))
+        return {
+            "backup_to": place.backup,
+            "backup_keep_last": place.backup_keep_last,
+            "backup_keep_every": KEEP_EVERY,
+            "backup_timeout": 0.5 if job.stage == "for the whole job" or job.hurried else _BACKUP_SECONDS,
+            "backup_storage_options": storage_options,
+        }
+
+    def restore_best(self, ckpt):
+        """As an evaluator would, so the job's history is not affected."""
+        try:
+            step = ckpt.restore("best", only="progress").step
+        except CheckpointNotFoundError:
+            step = None
+        self.note("restored best", step=step, holds=self.model.progress["step"])
+
+    def restore(self, ckpt):
+        restored = ckpt.restore()
+        self.note(
+            "restored",
+            step=restored.step if restored else 0,
+            folder=restored and folder_of(restored.location),
+            skipped=[folder_of(event.location) for event in restored.skipped] if restored else [],
+            fingerprint=self.model.fingerprint(),
+        )
 
     def train(self, ckpt):
         job, batches, seconds = self.job, self.model.batches(), 0.0
@@ -105,9 +120,10 @@ class _Rank:
                 self.step_and_save(ckpt, batches)
             except StorageError as error:
                 self.note("save failed", error=str(error))
-                self.injector.heal()
+                self.injector.after_save(has_failed=True)
             else:
                 self.note("saved")
+                self.injector.after_save(has_failed=False)
             seconds = time.monotonic() - started
 
     def saves(self):
@@ -115,11 +131,18 @@ class _Rank:
         job = self.job
         if job.action is None:
             yield 1
-        elif job.action == "takeover":
+        elif job.action == "takeover" or job.has_command:
             for number in itertools.count(1):  # until it is fenced; ever more slowly, or no reader could keep up
                 yield number
-                time.sleep(min(0.002 * 1.5**number, 2.0))
-        elif job.action in ("kill", "stop"):
+                time.sleep(min(0.002 * 1.5**number, 0.3 if job.has_command else 2.0))
+                if job.has_command and self.has_command_ended():
+                    return
+        elif job.action == "backup down":
+            yield 1
+            if job.stage == "for one save":
+                self.outage.close()
+            yield 2
+        elif job.action in ("kill", "kill copy", "stop"):
             yield from range(1, job.armed_from + _SAVES_AFTER_ARMING + 1)
             # No rank may leave while a signal is on its way: its id could go to another process.
             self.gather(torch.tensor([0]), self.timeout)
@@ -131,11 +154,11 @@ class _Rank:
         step = self.step(batches)
         self.note("saving", step=step)
         if self.job.background:
-            ckpt.save_async(step)
+            ckpt.save_async(step, metrics={"loss": loss_at(step)})
             self.step(batches)  # changes the state under the save in flight
             ckpt.wait()
         else:
-            ckpt.save(step)
+            ckpt.save(step, metrics={"loss": loss_at(step)})
 
     def step(self, batches):
         batch = self.gather(next(batches), self.timeout)
@@ -157,27 +180,18 @@ class _Rank:
     def on_event(self, event):
         if event.kind == "committed":  # the earliest that a user hears of it, and on any one rank
             self.write_held()
-            self.note("acknowledged", step=event.step, folder=event.location.rpartition("/")[2])
+            self.note("acknowledged", step=event.step, folder=folder_of(event.location))
+        elif event.kind == "backed_up":
+            self.note("backed up", folder=folder_of(event.location))
+        elif event.kind == "backup_failed":
+            self.note("backup failed", error=event.detail)
+
+    def has_command_ended(self):
+        has_ended = bool(self.journal.read("command ended", self.job.number))
+        return bool(self.gather(torch.tensor([int(has_ended)]), self.timeout).any())
 
     def wait_for_rival(self):
         """The two jobs of a race have neighbouring numbers, and each waits until both have restored."""
         both = {self.job.number, self.job.number ^ 1}
         while not both <= {record.job for record in self.journal.read("restored")}:
             time.sleep(0.005)
-
-    def audit(self):
-        """Read every byte of every checkpoint that the last fault left visible."""
-        options = warm_options() if self.place.store == S3 else {}
-        entries = Run(open_store(self.place.location, options, PATIENT_SECONDS)).entries()
-        sound, damaged = [], {}
-        for entry in entries:
-            if entry.committed:
-                try:
-                    problems = verify(entry.open())
-                except CheckpointError as error:
-                    problems = [error]
-                if not problems:
-                    sound.append(entry.id.folder)
-                elif MANIFEST in entry.folder.names():  # otherwise a live job's retention took it meanwhile
-                    damaged[entry.id.folder] = str(problems[0])
-        self.note("audited", sound=sound, damaged=damaged)
