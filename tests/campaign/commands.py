@@ -5,9 +5,10 @@ import random
 import signal
 import time
 
+from dist_ckpt import storage
 from dist_ckpt.cli.exits import Exit
 from tests.campaign.injection import STORE_CLASSES
-from tests.campaign.place import KEEP_EVERY, folder_of
+from tests.campaign.place import KEEP_EVERY, folder_of, options_for
 from tests.support.commands import dist_ckpt
 
 _ROUNDS, _USEFUL_ROUNDS = 20, 2
@@ -19,6 +20,7 @@ _WORK = {"pin": ("pinned", "pinned"), "prune": ("deleted", "pruned"), "backup": 
 def run_command(rank, job, place, journal):
     """Returns how many rounds pinned, deleted or copied something."""
     rng, useful, (field, what) = random.Random(job.chance), 0, _WORK[job.stage]
+    _use_warm_session()
     if job.action == "kill command":
         _die_at_random(rng, _KILL_CHANCE[job.stage])
     for _ in range(_ROUNDS):
@@ -42,6 +44,12 @@ def _words(command, place, rng):
     if command == "prune":
         return "prune", place.run, "--keep-last", 1, "--keep-every", KEEP_EVERY
     return "backup", place.run, place.backup, "--keep-last", place.backup_keep_last, "--keep-every", KEEP_EVERY
+
+
+def _use_warm_session():
+    """The command line cannot pass one, and each round would spend half a second on making its own."""
+    open_store = storage.open_store
+    storage.open_store = lambda location, given, *rest: open_store(location, given | options_for(location), *rest)
 
 
 def _die_at_random(rng, chance):

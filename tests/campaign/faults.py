@@ -115,8 +115,9 @@ class Series:
 
 
 def draw_campaign(seed, count, stores, kinds):
-    """`count` faults. Every kind comes once on each store before any comes again."""
+    """`count` faults. Every kind comes once, with the stores taking turns, and then on its other store."""
     pairs = [(kind, store) for kind in kinds for store in kind.stores if store in stores]
+    pairs.sort(key=lambda pair: (kinds.index(pair[0]) + pair[0].stores.index(pair[1])) % len(pair[0].stores))
     pairs += [(kind, store) for kind, store in pairs for _ in range(kind.weight - 1)]
     drawn = list(itertools.islice(itertools.cycle(pairs), count))
     rng = random.Random(seed)

@@ -165,7 +165,7 @@ class Scenarios(Runner):
 
     def _command(self, job, rng):
         """The job must not notice the command."""
-        self._settle(rng)
+        self._settle(rng, needs_run=job.stage == "backup")
         group = self.start(job)
         self.wait(job, lambda: self.did(job, "saved") or not group.running())
         result = self.run_command(job)
@@ -174,6 +174,6 @@ class Scenarios(Runner):
         return result == _KILLED if job.action == "kill command" else result > 0
 
     def _settle(self, rng, needs_run=False):
-        """A run that is behind a backup which is down would rightly begin a second history."""
+        """A job that cannot see the backup, on a run that is behind it, would rightly begin a second history."""
         if self._frozen or (needs_run and self._is_behind):
             self._clean(self._draw(rng))
