@@ -18,6 +18,7 @@ from dist_ckpt.storage import Store
 _MARK_SECONDS = 900
 _DELETION_PAUSES = (0, 0.05, 0.2, 1.0, 3.0)
 _MARK = re.compile(r"(.+)\.(hold|deleting)-([0-9]{1,12})-(\w+)")
+_JOB_OWNER = re.compile(r"g([0-9]+)(j\w+)?")
 
 
 class Mark(NamedTuple):
@@ -43,6 +44,9 @@ class Marks:
     def marked(self, kind: str, job: str = "") -> set[CheckpointId]:
         return {mark.id for mark in self.timed if mark.kind == kind and mark.owner.endswith(job) and not mark.expired}
 
+    def is_held_by_job(self, found: CheckpointId) -> bool:
+        return any(mark.id == found and not mark.expired and _JOB_OWNER.fullmatch(mark.owner) for mark in self.timed)
+
     def protect(self, entry: Entry, *, is_full: bool = False) -> bool:
         """On a full store, an unfinished copy gives way. Its copier looks for a deletion before it trusts it."""
         return entry.id in self.pinned or (entry.id in self.marked("hold") and (entry.committed or not is_full))
@@ -50,7 +54,7 @@ class Marks:
     def drop_dead(self, generation: int = 0) -> None:
         """Remove expired marks, and the holds of the jobs before `generation`."""
         for mark in list(self.timed):
-            of_job = re.fullmatch(r"g([0-9]+)(j\w+)?", mark.owner)
+            of_job = _JOB_OWNER.fullmatch(mark.owner)
             if mark.expired or (mark.kind == "hold" and of_job and int(of_job[1]) < generation):
                 self._run.delete(f"{PINS}/{mark.name}")
                 self.timed.remove(mark)

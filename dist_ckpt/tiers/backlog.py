@@ -49,10 +49,10 @@ class Backlog:
             return list(filter(self._may_stand_in, wanted))
         return wanted
 
-    def lasting(self, every: int | None) -> set[CheckpointId]:
+    def lasting(self, every: int | None) -> list[Entry]:
         """Those that are kept for a better reason than being recent."""
-        current = {entry.id for entry in self._source.current if entry.summary}
-        return {entry.id for entry in self.wanted(Keep(1, every))} & (current | self._pinned)
+        eligible = {entry.id for entry in self._source.current if entry.summary} | self._pinned
+        return [entry for entry in self.wanted(Keep(1, every)) if entry.id in eligible]
 
     def _may_be_kept(self, unreadable: CheckpointId, keep: Keep) -> bool:
         if keep.last is None or unreadable in self._pinned or (keep.every and unreadable.step % keep.every == 0):

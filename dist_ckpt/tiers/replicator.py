@@ -44,7 +44,6 @@ class Replicator(ABC):
         self._has_noted_commit = False
         self._pinned: set[CheckpointId] = set()  # at the source
         self._milestones: set[str] = set()
-        self._lasting: set[CheckpointId] = set()  # waiting, and kept for more than being recent
         self._blocked: set[CheckpointId] = set()  # whose folders at the target hold another history's checkpoints
         self.source_every: int | None = None  # the source's `keep_every`, if it is known
 
@@ -74,9 +73,9 @@ class Replicator(ABC):
                     if refusal is not None or not self._is_behind_target(entry.id):
                         raise
                     refusal, is_copied = error, False
-                # A slow copy is always outdated, and must still get round to the best and the like.
-                owes_one = entry is waiting[0] and any(one.id in self._lasting for one in waiting[1:])
-                if refusal is None and (self.source.is_stale or (is_outdated() and not owes_one)):
+                if refusal is None and (self.source.is_stale or is_outdated()):
+                    if is_copied and not self.source.is_stale:
+                        self._copy_one_that_lasts(tried)
                     return False
                 if not is_copied:  # another may take its place among those to keep
                     break
@@ -176,10 +175,19 @@ class Replicator(ABC):
                 "with that backup_to, and has saved."
             )
 
-    def _waiting(self) -> list[Entry]:
-        """The newest, then those that are kept for long, then the others from new to old."""
+    def _backlog(self) -> Backlog:
         ours, theirs = self.source.view(), self.target.view()
-        backlog = Backlog(ours, theirs, leads=self.compare(ours, theirs), pinned=self._pinned, failed=self.failures)
+        return Backlog(ours, theirs, leads=self.compare(ours, theirs), pinned=self._pinned, failed=self.failures)
+
+    def _copy_one_that_lasts(self, tried: set[CheckpointId]) -> None:
+        """A slow copy is always outdated when it ends, and must still get round to the best and the like."""
+        lasting = self._backlog().lasting(self.keep.every or self.source_every)
+        for entry in [entry for entry in lasting if entry.id not in tried and self._is_behind_target(entry.id)][:1]:
+            self._try(entry)
+
+    def _waiting(self) -> list[Entry]:
+        """Newest first."""
+        backlog = self._backlog()
         for blocker in backlog.blockers:
             if blocker.id not in self._blocked:
                 log.warning(
@@ -189,10 +197,8 @@ class Replicator(ABC):
                     blocker.folder.url,
                 )
         self._blocked = {blocker.id for blocker in backlog.blockers}
-        waiting = backlog.wanted(self.keep)
-        self._lasting = backlog.lasting(self.keep.every or self.source_every) if waiting[1:] else set()
-        waiting[1:] = sorted(waiting[1:], key=lambda entry: entry.id not in self._lasting)
-        return waiting + [entry for entry in backlog.copied if self._recheck and entry.id not in self.target.firm]
+        unchecked = [entry for entry in backlog.copied if self._recheck and entry.id not in self.target.firm]
+        return backlog.wanted(self.keep) + unchecked
 
     def _try(self, entry: Entry) -> bool:
         """False if it could not be copied."""

@@ -135,7 +135,8 @@ class CopyCommand(Replicator):
     def _copy_files(self, checkpoint: Checkpoint, folder: Store) -> int:
         summary = checkpoint.summary
         unfinished = [name for name in folder.names() if is_own_file(name) and final_name(name) != name]
-        folder.delete_many(unfinished)  # of a copy that was killed
+        if unfinished and not pins.Marks(self.target.store).is_held_by_job(summary.id):
+            folder.delete_many(unfinished)  # of a copy that was killed
         with self._meter(f"Copying step {summary.step}", summary.bytes) as progress:
             ranks = range(summary.world_size)
             return copying.copy_ranks(checkpoint, folder, ranks, workers=self._workers, progress=progress)
