@@ -22,10 +22,11 @@ from dist_ckpt.schedule.policy import Policy
 from dist_ckpt.schedule.scheduler import Scheduler
 from dist_ckpt.state.live import LiveState
 from dist_ckpt.storage import Location
+from dist_ckpt.threads import holding_ctrl_c
 from dist_ckpt.transfer.gloo import GlooGroup
-from dist_ckpt.transfer.interrupts import Guard
+from dist_ckpt.transfer.interrupts import Guard, InterruptibleWork
 from dist_ckpt.transfer.loading import LiveLoader, Restored, RestoreOptions
-from dist_ckpt.transfer.milestone import Files, Milestone, UserWork, decode_results
+from dist_ckpt.transfer.milestone import Files, Milestone, decode_results
 from dist_ckpt.transfer.saving import LiveShard
 from dist_ckpt.transfer.snapshot import Snapshot
 
@@ -111,16 +112,14 @@ class Checkpointer:
     def __enter__(self) -> Checkpointer:
         self._job.require_open()
         if self._policy.has_interval:  # only maybe_save answers a signal, so a job without it must not catch one
-            self._scheduler.watch()
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._scheduler.close)
+                holding_ctrl_c(self._scheduler.watch)
+                on_failure.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *rest: object) -> None:
-        with contextlib.closing(self._scheduler):
-            if kind is None:
-                self._guard.run("close", self._job.close)
-            else:
-                self._leave(error)
-                self._job.abandon()
+        holding_ctrl_c(self._close, error, kind is not None)
 
     def close(self) -> None:
         """Waits for the save in flight and the last backup, and then releases everything. It never saves.
@@ -131,9 +130,7 @@ class Checkpointer:
             UsageError: Another rank is in a different call.
             CheckpointError: The save in flight failed.
         """
-        if (error := sys.exc_info()[1]) is not None:
-            self._leave(error)
-        self.__exit__(None)
+        holding_ctrl_c(self._close, sys.exc_info()[1], False)
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> str:
         """Saves the state, and returns once the checkpoint is committed. Call it after `optimizer.step()`.
@@ -189,7 +186,7 @@ class Checkpointer:
         Raises:
             CheckpointError: That save failed.
         """
-        self._job.in_flight.wait()
+        holding_ctrl_c(self._job.in_flight.wait)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
         """Starts a background save if one is due. Call it after every optimizer step.
@@ -305,15 +302,21 @@ class Checkpointer:
         Example:
             done = ckpt.milestone("eval", step, range(len(dataset)), lambda indices: [score(i) for i in indices])
         """
-        job, user = self._job, UserWork(items, work, files)
+        job, user = self._job, InterruptibleWork(items, work, files)
         results, stored, reused = self._guard.run(
             "milestone", lambda: job.milestone(MilestoneCall(name, job.meet("milestone", step), user, provenance))
         )
         return Milestone(decode_results(results), stored, reused)
 
-    def _leave(self, error: BaseException | None) -> None:
-        is_news = error is not None and not isinstance(error, SystemExit)
-        self._group.leave(f"left the job with {error!r}" if is_news else None)
+    def _close(self, error: BaseException | None, is_abandoned: bool) -> None:
+        with contextlib.closing(self._scheduler):
+            if error is not None or is_abandoned:
+                is_news = error is not None and not isinstance(error, SystemExit)
+                self._group.leave(f"left the job with {error!r}" if is_news else None)
+            if is_abandoned:
+                self._job.abandon()
+            else:
+                self._guard.run("close", self._job.close)
 
     def _configure(self, arguments: dict[str, Any]) -> str:
         """Returns what must be the same on all ranks."""

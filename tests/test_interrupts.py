@@ -1,6 +1,10 @@
 """Ctrl-C at any instant commits nothing wrong. One process goes on, and several ranks stop with a clear error."""
 
+import concurrent.futures
 import contextlib
+import faulthandler
+import gc
+import logging
 import os
 import signal
 import sys
@@ -20,37 +24,66 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import committed_steps, restore_tiny, save_steps, tiny_state
 
 LIBRARY = os.path.dirname(dist_ckpt.__file__)
-DENSITY = int(os.environ.get("INTERRUPT_DENSITY", "1"))  # 1000 tries every line
+LOCKING = (threading.__file__, os.path.dirname(concurrent.futures.__file__), logging.__file__, contextlib.__file__)
+DENSITY = int(os.environ.get("INTERRUPT_DENSITY", "1"))  # 10000 tries every line
 CALLS = {
     "save": lambda ckpt, step: ckpt.save(step),
     "save_async": lambda ckpt, step: (ckpt.save_async(step), ckpt.wait()),
+    "result": lambda ckpt, step: ckpt.save_async(step).result(),
     "maybe_save": lambda ckpt, step: ckpt.maybe_save(step),
     "restore": lambda ckpt, step: ckpt.restore(1),
     "restore in place": lambda ckpt, step: ckpt.restore(1, low_memory=True),
+    "close": lambda ckpt, step: (ckpt.save_async(step), ckpt.close()),
 }
 
 
-def interrupt_at(line, call, *args, within=""):
-    """Raises KeyboardInterrupt at the library's Nth line in this thread. Returns how many lines ran."""
-    count = 0
+def interrupt_at(line, call, *args, within=None):
+    """Sends SIGINT at this thread's Nth line in the library or in Python's locks. Returns how many lines ran.
+
+    `within` names one module instead, where the interrupt is raised outright, as another signal's handler might.
+    """
+    count, files = 0, os.path.join(LIBRARY, within) if within else (LIBRARY, *LOCKING)
 
     def trace(frame, event, argument):
         nonlocal count
-        if not frame.f_code.co_filename.startswith(os.path.join(LIBRARY, within)):
+        if not frame.f_code.co_filename.startswith(files):
             return None
         count += event == "line"
         if event == "line" and count == line:
-            raise KeyboardInterrupt
+            if within:
+                raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
         return trace
 
-    before = sys.gettrace()
+    before, was_raised = sys.gettrace(), False
+    gc.disable()  # Python drops an exception that is raised in a finalizer
     sys.settrace(trace)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            call(*args)
+        call(*args)
+    except KeyboardInterrupt:
+        was_raised = True
     finally:
         sys.settrace(before)
+        gc.enable()
+    assert was_raised == (0 < line <= count), line
     return count
+
+
+@contextlib.contextmanager
+def watchdog():
+    """Ends a process that hangs, and shows where."""
+    faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c(monkeypatch):
+    """It ends the first wait, however short. A test runner in the background starts with it ignored."""
+    monkeypatch.setattr(threads, "_HOLD_SECONDS", 0)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def press_ctrl_c():
@@ -58,11 +91,7 @@ def press_ctrl_c():
 
 
 def in_a_process(job):
-    def main(rank):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        job()
-
-    run_ranks(1, main, timeout=100 + 10 * DENSITY)
+    run_ranks(1, lambda rank: job(), timeout=100 + 10 * DENSITY)
 
 
 def assert_each_holds_its_step(run):
@@ -72,16 +101,22 @@ def assert_each_holds_its_step(run):
 
 @pytest.mark.parametrize(
     ("call", "within", "tries"),
-    [*((call, "", 12) for call in CALLS), ("save_async", "protocol/background.py", 100), ("restore", "threads.py", 40)],
+    [*((call, None, 8) for call in CALLS), ("save_async", "protocol/background.py", 100), ("save", "protocol/", 12)],
 )
 def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, within, tries):
     def attempt(line):
         run, state = tmp_path / str(line), tiny_state(1)
-        with Checkpointer(run, state, every_steps=1, keep_last=9) as ckpt:
+        options = {"every_steps": 1, "keep_last": 9, "backup_keep_last": 1, "backup_to": tmp_path / f"copy{line}"}
+        with watchdog(), contextlib.ExitStack() as stack:
+            ckpt = stack.enter_context(Checkpointer(run, state, **options))
             if call != "maybe_save":  # which then has to claim the run and make the plan
                 ckpt.save_async(1).result()
             state["weights"].fill_(2)
             lines = interrupt_at(line, CALLS[call], ckpt, 2, within=within)
+            if call == "close":
+                ckpt.close()
+                ckpt = stack.enter_context(Checkpointer(run, state, **options))
+                ckpt.restore()
             state["weights"].fill_(3)
             try:
                 ckpt.save_async(3)
@@ -95,7 +130,8 @@ def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, with
             ckpt.save(5)
             for step in committed_steps(run):
                 assert ckpt.restore(step).step == step and state["weights"].unique().tolist() == [step], line
-        assert committed_steps(run)[-2:] == [4, 5], line
+        assert committed_steps(run)[-2:] == [4, 5] and committed_steps(options["backup_to"])[-1] == 5, line
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, line
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL, line
         return lines
 
@@ -109,7 +145,7 @@ def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, with
 
 
 @pytest.mark.parametrize("thread", ["has started", "starts late", "never starts"])
-def test_ctrl_c_while_the_background_thread_starts(run, thread):
+def test_an_exception_while_the_background_thread_starts(run, thread):
     start, write, late = threading.Thread.start, LocalStore.write, []
 
     def interrupted(self):
@@ -118,8 +154,7 @@ def test_ctrl_c_while_the_background_thread_starts(run, thread):
             return
         threading.Thread.start = start
         start(self) if thread == "has started" else late.append(self)
-        press_ctrl_c()
-        time.sleep(30)
+        raise KeyboardInterrupt
 
     def job():
         threading.Thread.start = interrupted
@@ -192,11 +227,51 @@ def test_an_interrupted_restore_does_not_go_on_writing_to_live_tensors(run, is_s
     in_a_process(job)
 
 
+def test_ctrl_c_lets_a_short_call_end_so_that_all_ranks_can_save(run, monkeypatch):
+    monkeypatch.setattr(threads, "_HOLD_SECONDS", 60)
+
+    def job(rank):
+        with Checkpointer(run, state := tiny_state(1), every_steps=1) as ckpt:
+            interrupt_at(200 * (rank + 1), ckpt.maybe_save, 1)
+            state["weights"].fill_(2)
+            ckpt.save(2)
+
+    run_ranks(3, job)
+    assert committed_steps(run) == [1, 2]
+    assert_each_holds_its_step(run)
+
+
+def test_ctrl_c_ends_a_milestones_work_and_a_second_one_ends_a_stuck_hook(run):
+    def stuck(*arguments, presses=1):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        os._exit(1)
+
+    def job():
+        with Checkpointer(run, tiny_state(1), on_event=lambda event: stuck(presses=2)) as ckpt:
+            with pytest.raises(KeyboardInterrupt):
+                ckpt.milestone("eval", 1, [1], stuck)
+            with pytest.raises(KeyboardInterrupt):
+                ckpt.save(1)
+
+    in_a_process(job)
+
+
+def test_the_users_handler_is_called_once_and_put_back(run):
+    def job():
+        signal.signal(signal.SIGINT, handler := mock.Mock())
+        with Checkpointer(run, tiny_state(1), on_event=lambda event: signal.raise_signal(signal.SIGINT)) as ckpt:
+            ckpt.save(1)
+            assert handler.call_count == 1 and signal.getsignal(signal.SIGINT) is handler
+
+    in_a_process(job)
+
+
 @pytest.mark.parametrize(("call", "victim"), [("save", 0), ("save_async", 1), ("maybe_save", 2), ("restore", 1)])
 def test_an_interrupt_on_one_rank_is_harmless_or_a_clear_error_on_all(tmp_path, call, victim):
     def attempt(rank, line):
         state, lines, problem = tiny_state(1), 0, None
-        with Checkpointer(tmp_path / str(line), state, every_steps=1) as ckpt:
+        with watchdog(), Checkpointer(tmp_path / str(line), state, every_steps=1) as ckpt:
             ckpt.save(1)
             dist.barrier()
             state["weights"].fill_(2)
@@ -218,7 +293,7 @@ def test_an_interrupt_on_one_rank_is_harmless_or_a_clear_error_on_all(tmp_path, 
         return {line: attempt(rank, line)[1] for line in [*range(40, int(lines), stride), int(lines) - 12]}
 
     results = run_ranks(3, job, timeout=100 + 10 * DENSITY)
-    assert any(results[0].values())
+    assert call != "save" or any(results[0].values())
     for line in results[0]:
         problems = [result[line] for result in results]
         assert not any(problems) or all(f"Rank {victim} was interrupted in" in one for one in problems), problems

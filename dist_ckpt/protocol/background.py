@@ -7,6 +7,22 @@ from concurrent.futures import Future
 
 from dist_ckpt.events import log
 from dist_ckpt.runtime import Latch, Runtime
+from dist_ckpt.threads import await_all, holding_ctrl_c, patiently
+
+
+class _Outcome(Future[str]):
+    """The user waits for it outside any call, where Ctrl-C could leave it locked against the saving thread."""
+
+    def done(self) -> bool:
+        return holding_ctrl_c(super().done)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        holding_ctrl_c(await_all, [self], timeout)
+        return holding_ctrl_c(super().exception, 0)
+
+    def result(self, timeout: float | None = None) -> str:
+        holding_ctrl_c(await_all, [self], timeout)
+        return holding_ctrl_c(super().result, 0)
 
 
 class _Flight:
@@ -46,7 +62,7 @@ class BackgroundSave:
         return self._flight is not None and self._flight.error is not None
 
     def start(self, step: int, finish: Callable[[], str]) -> Future[str]:
-        future: Future[str] = Future()
+        future = _Outcome()
         future.set_running_or_notify_cancel()
         flight = _Flight(self._runtime.latch())
         future.add_done_callback(lambda _: flight.ended.set())
@@ -72,7 +88,7 @@ class BackgroundSave:
         flight = self._flight
         if flight is not None and not flight.is_seen:
             if self.is_writing:
-                flight.ended.wait()
+                patiently(flight.ended.wait)
             flight.is_seen = True
             if flight.error is not None:
                 raise flight.error
@@ -82,7 +98,7 @@ class BackgroundSave:
         flight = self._flight
         if flight is not None:
             if self.is_writing:
-                flight.ended.wait()
+                patiently(flight.ended.wait)
             self._flight = None
             if is_news and flight.error is not None:
                 raise flight.error

@@ -17,6 +17,7 @@ from dist_ckpt.run.ledger import Ledger
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.upkeep import apply_retention
+from dist_ckpt.threads import patiently
 
 _CLEANUP_SECONDS = 3.0
 
@@ -69,16 +70,20 @@ class Housekeeper:
 
         def work() -> None:
             try:
-                self._idle, self._may_go_on = idle, may_go_on
-                if self._is_hurried:
-                    may_go_on.set()
                 self._retain_quietly()
             finally:
                 idle.set()
                 may_go_on.set()
 
-        self._runtime.spawn(work, "retention")
-        may_go_on.wait()
+        try:
+            self._idle, self._may_go_on = idle, may_go_on  # first: the next save may come before the thread runs
+            if self._is_hurried:
+                may_go_on.set()
+            self._runtime.spawn(work, "retention")
+        except BaseException:
+            idle.set()
+            raise
+        patiently(may_go_on.wait)
 
     def after_failure(self, is_full: bool) -> bool:
         """Give back the space of the attempt that failed. Returns whether there is now room for more than that.

@@ -78,7 +78,7 @@ class GlooGroup(Group):
 
     def settle(self) -> None:
         if self._owed is not None and self._lost is None:
-            wait([self._owed])
+            threads.await_all([self._owed])
             self._owed = None
             if self._lost is None:  # the others were only slow
                 self._post(None)
@@ -156,6 +156,7 @@ class GlooGroup(Group):
             yield
         finally:
             finished.set()
+        threads.await_all([beating])
         beating.result()
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Calls that are cut short at any line, as by Ctrl-C."""
+"""Calls that are cut short: by Ctrl-C in a wait, or at any line by another signal's handler."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import TypeVar
 
 from dist_ckpt import threads
 from dist_ckpt.errors import CheckpointError, Preempted
+from dist_ckpt.format.tree import Tree
 from dist_ckpt.protocol.background import BackgroundSave
 from dist_ckpt.transfer.gloo import GlooGroup
+from dist_ckpt.transfer.milestone import UserWork
 from dist_ckpt.transfer.snapshot import Snapshot
 
 R = TypeVar("R")
@@ -19,6 +21,16 @@ _BRIEF_SECONDS = 5.0  # a stuck store must not hold up Ctrl-C for longer
 
 # When this thread's interrupted restore began. It outlives the Checkpointer, as the next may fill the same tensors.
 _restore = threading.local()
+
+
+class InterruptibleWork(UserWork):
+    """A milestone's functions may run for hours."""
+
+    def do(self, name: str, rank: int, size: int) -> list[Tree]:
+        return threads.allowing_ctrl_c(super().do, name, rank, size)
+
+    def make_files(self, results: list[Tree]) -> dict[str, bytes]:
+        return threads.allowing_ctrl_c(super().make_files, results)
 
 
 class Guard:
@@ -31,18 +43,21 @@ class Guard:
         self._snapshot, self._timeout = snapshot, timeout
 
     def run(self, name: str, call: Callable[[], R]) -> R:
-        if name == "restore" and "since" in vars(_restore):
-            threads.join(_restore.since, self._timeout)
-            del _restore.since
+        return threads.holding_ctrl_c(self._run, name, call)
+
+    def _run(self, name: str, call: Callable[[], R]) -> R:
         started = time.monotonic()
         try:
+            if name == "restore" and "since" in vars(_restore):
+                threads.join(_restore.since, self._timeout)
+                del _restore.since
             return call()
         except (CheckpointError, Preempted):  # these leave the ranks in step
             raise
         except BaseException as error:
             self._snapshot.release()  # threads may still be writing to it
             if name == "restore":
-                _restore.since = started
+                vars(_restore).setdefault("since", started)
             note = f"was interrupted in {name}() by {error!r}, which left the ranks out of step"
             self._group.leave(note)
             if not self._in_flight.is_writing:  # the others may have started a save without this rank
