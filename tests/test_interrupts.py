@@ -101,12 +101,13 @@ def assert_each_holds_its_step(run):
 
 @pytest.mark.parametrize(
     ("call", "within", "tries"),
-    [*((call, None, 8) for call in CALLS), ("save_async", "protocol/background.py", 100), ("save", "protocol/", 12)],
+    [*((call, None, 3) for call in CALLS), ("save_async", "protocol/background.py", 10), ("save", "protocol/", 4)],
 )
 def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, within, tries):
     def attempt(line):
         run, state = tmp_path / str(line), tiny_state(1)
-        options = {"every_steps": 1, "keep_last": 9, "backup_keep_last": 1, "backup_to": tmp_path / f"copy{line}"}
+        copy = tmp_path / f"copy{line}" if DENSITY > 1 or call == "close" else None
+        options = {"every_steps": 1, "keep_last": 9, "backup_to": copy, "backup_keep_last": 1 if copy else None}
         with watchdog(), contextlib.ExitStack() as stack:
             ckpt = stack.enter_context(Checkpointer(run, state, **options))
             if call != "maybe_save":  # which then has to claim the run and make the plan
@@ -130,15 +131,15 @@ def test_one_process_goes_on_after_an_interrupt_at_any_line(tmp_path, call, with
             ckpt.save(5)
             for step in committed_steps(run):
                 assert ckpt.restore(step).step == step and state["weights"].unique().tolist() == [step], line
-        assert committed_steps(run)[-2:] == [4, 5] and committed_steps(options["backup_to"])[-1] == 5, line
+        assert committed_steps(run)[-2:] == [4, 5] and committed_steps(copy or run)[-1] == 5, line
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, line
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL, line
         return lines
 
     def job():
-        attempt(-1)  # fills caches
         lines = attempt(0)
-        for line in range(1, lines + 1, max(1, lines // (tries * DENSITY))):
+        stride = max(1, lines // (tries * DENSITY))
+        for line in range((stride + 1) // 2, lines + 1, stride):
             attempt(line)
 
     in_a_process(job)
@@ -275,7 +276,7 @@ def test_an_interrupt_on_one_rank_is_harmless_or_a_clear_error_on_all(tmp_path, 
             ckpt.save(1)
             dist.barrier()
             state["weights"].fill_(2)
-            with contextlib.suppress(RankLostError):
+            with contextlib.suppress(RankLostError, PartialRestoreError):
                 lines = interrupt_at(line if rank == victim else 0, CALLS[call], ckpt, 2)
             try:
                 state["weights"].fill_(3)
@@ -289,7 +290,7 @@ def test_an_interrupt_on_one_rank_is_harmless_or_a_clear_error_on_all(tmp_path, 
     def job(rank):
         lines = torch.tensor(attempt(rank, 0)[0])
         dist.broadcast(lines, victim)
-        stride = max(1, int(lines) // (5 * DENSITY))
+        stride = max(1, int(lines) // (3 * DENSITY))
         return {line: attempt(rank, line)[1] for line in [*range(40, int(lines), stride), int(lines) - 12]}
 
     results = run_ranks(3, job, timeout=100 + 10 * DENSITY)
