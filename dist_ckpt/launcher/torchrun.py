@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -31,6 +32,7 @@ _DEFAULTS = {
 _SAVE_AND_STOP = {signal.SIGTERM: signal.SIGTERM, signal.SIGUSR1: signal.SIGUSR1, signal.SIGHUP: signal.SIGTERM}
 _STOP_NOW = (signal.SIGINT, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.05
 
 
 class Launcher:
@@ -70,7 +72,9 @@ class Launcher:
             )
             for number in list(self._received):
                 self._forward(number)
-            code = self._torchrun.wait()
+            # A blocking wait would sleep through a signal that comes just before it, or that another thread takes.
+            while (code := self._torchrun.poll()) is None:
+                time.sleep(_POLL_SECONDS)
             if os.path.exists(note) and not set(_STOP_NOW).intersection(self._received):
                 return EXIT_PREEMPTED
         if code != 0 and self._received:

@@ -43,7 +43,7 @@ class Guard:
         self._snapshot, self._timeout = snapshot, timeout
 
     def run(self, name: str, call: Callable[[], R]) -> R:
-        return threads.holding_ctrl_c(self._run, name, call)
+        return threads.holding_ctrl_c(lambda: self._run(name, call))
 
     def _run(self, name: str, call: Callable[[], R]) -> R:
         started = time.monotonic()

@@ -12,10 +12,12 @@ from dist_ckpt.run.handoff import Handoff
 
 # Reports each signal. A line on stdin ends it, and says whether the job had committed.
 STAND_IN = """
-import json, os, signal, sys
+import json, os, select, signal, sys
 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, lambda number, frame: os.write(1, signal.Signals(number).name.encode() + b"\\n"))
 os.write(1, b"ready\\n")
+while not select.select([0], [], [], 0.02)[0]:  # a blocking read could sleep through a signal
+    pass
 if sys.stdin.readline() == "committed\\n":
     open(json.loads(os.environ["DIST_CKPT_RESUME"])["preempted_file"], "w").close()
 sys.exit(1)
