@@ -58,7 +58,7 @@ class Housekeeper:
 
     def make_room(self) -> None:
         """Finish what an earlier job or save left undone, so that this save needs no more room than any other."""
-        self._idle.wait()
+        patiently(self._idle.wait)
         self._retain_quietly()
 
     def tidy(self) -> None:
@@ -92,7 +92,7 @@ class Housekeeper:
         """
         self._ledger.is_stale = True
         if is_full:
-            self._idle.wait()
+            patiently(self._idle.wait)
         with contextlib.suppress(StorageError):
             ledger = Ledger(self._ledger.run if is_full else self._ledger.run.with_deadline(_CLEANUP_SECONDS))
             ledger.refresh()

@@ -128,6 +128,9 @@ class Job:
                 with contextlib.suppress(RankLostError):  # then rank zero finishes the backup alone
                     self._wait_for_backup()
                     self._release()
+        except KeyboardInterrupt:  # the wait that it has ended must not begin again
+            self._release()
+            raise
         finally:
             self.abandon()
 
@@ -165,9 +168,11 @@ class Job:
         return save
 
     def _finish(self, save: Save) -> str:
-        save.finish(self._background)
-        if self._backup:
-            self._backup.committed(save.attempt.id)
+        try:
+            save.finish(self._background)
+        finally:  # an interrupt may come after the commit
+            if self._backup and save.is_committed:
+                self._backup.committed(save.attempt.id)
         return save.folder.url
 
     def _wait_for_backup(self) -> None:

@@ -77,6 +77,7 @@ class Save:
         self._runtime = coordinator.run.runtime
         self._started = self._runtime.monotonic()
         self._failure: Exception | None = None
+        self.is_committed = False
         division = group.decide(shard.divide, shard.capture)
         if division is None:  # the first save, or the state has changed shape
             assignment = group.decide(shard.plan, shard.outline)
@@ -123,6 +124,7 @@ class Save:
                 return False
             raise
         if group.rank != 0:
+            self.is_committed = True
             self._announce("committed", size)
         return True
 
@@ -134,6 +136,7 @@ class Save:
     def _commit(self, reports: list[ShardReport]) -> int:
         contents = self._shard.contents(self._division, reports)
         summary = self._coordinator.commit(self.attempt, contents, reports, self._division.planned_bytes)
+        self.is_committed = True
         self._announce("committed", summary.bytes)
         self._coordinator.housekeeper.tidy()
         return summary.bytes

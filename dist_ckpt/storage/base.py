@@ -9,7 +9,6 @@ import posixpath
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import wait
 from typing import TypeVar
 
 from dist_ckpt import threads
@@ -171,7 +170,7 @@ class Store(ABC):
                 _bounding.is_watched = False
 
         future = None if getattr(_bounding, "is_watched", False) else threads.start(watched)
-        if future and not wait([future], self.deadline).done:
+        if future and not threads.await_all([future], self.deadline):
             raise self._failed(verb, path, f"no answer in {self.deadline:g} s")
         try:
             return future.result() if future else call()

@@ -19,6 +19,7 @@ from dist_ckpt.run.lease import Lease
 from dist_ckpt.run.run import Run
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
+from dist_ckpt.threads import patiently
 from dist_ckpt.tiers import copying
 from dist_ckpt.tiers.job_replicator import JobReplicator
 from dist_ckpt.tiers.tier import Tier
@@ -110,7 +111,9 @@ class LeadingBackup(Backup):
             return
         self.made_milestone()  # an evaluator may have added one
         request, give_up = self._requested, self._runtime.monotonic() + seconds
-        while self._settled < request and self._progressed.wait(max(0.0, give_up - self._runtime.monotonic())):
+        while self._settled < request and patiently(
+            self._progressed.wait, max(0.0, give_up - self._runtime.monotonic())
+        ):
             self._progressed.clear()
         newest = self._replicator.target.view().commits[:1]
         if self._latest is not None and not any(entry.id >= self._latest for entry in newest):

@@ -1,12 +1,13 @@
 """A full disk, a killed copy or an unreadable old manifest stops nothing for good, and backups catch up."""
 
+import queue
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
 
-from dist_ckpt import StorageError
+from dist_ckpt import Best, StorageError
 from tests.frozen.listing import marks, sound_steps
 from tests.support.commands import dist_ckpt
 from tests.support.disks import ALWAYS, refuse, used
@@ -174,3 +175,62 @@ def test_a_backup_that_was_down_at_the_start_is_caught_up_and_pruned(run, backup
         assert failed.wait(60)
     job.close()
     assert sound_steps(backup) == [2, 3]
+
+
+class CopyingJob(NamedJob):
+    """Each save waits for its copy."""
+
+    def __init__(self, location, **options):
+        self._copies = queue.SimpleQueue()
+        super().__init__(location, on_event=lambda e: e.kind == "backed_up" and self._copies.put(e.step), **options)
+
+    def train(self, steps):
+        for step, loss in steps.items():
+            super().train({step: loss})
+            while self._copies.get(timeout=60) != step:
+                pass
+
+
+def test_a_backup_that_is_emptied_during_a_job_is_filled_again(run, backup):
+    with CopyingJob(run, best=Best("loss"), keep_last=1, backup_to=backup, backup_keep_last=1) as job:
+        job.train({1: 1, 2: 5})
+        shutil.rmtree(backup, ignore_errors=True)
+        job.train({3: 5})
+    assert sound_steps(backup) == [1, 3]
+
+
+def test_a_checkpoint_that_a_rollback_makes_the_best_again_is_copied_again(run, backup):
+    with CopyingJob(run, best=Best("loss"), backup_to=backup, backup_keep_last=1) as job:
+        job.train({1: 5, 2: 1, 3: 9})
+        job.resume(1)
+        job.train({2: 9})
+    assert sound_steps(backup) == [1, 2]
+
+
+def test_a_backup_that_cannot_keep_up_still_gets_the_best_and_the_milestones(run, backup, disks):
+    copying, may_finish, seen = threading.Semaphore(0), threading.Semaphore(0), []
+
+    def slowly(call):
+        copying.release()
+        may_finish.acquire(timeout=60)
+        return call()
+
+    rule = disks.add(f"create {backup}/step-", slowly, ALWAYS)
+    with NamedJob(run, best=Best("loss"), backup_to=backup) as job:
+        job.train({1: 5})
+        job.milestone("eval", 1, [0], list)
+        for step in (2, 4, 6, 8):
+            assert copying.acquire(timeout=60)
+            seen = committed_steps(backup), Path(backup, "milestones").exists()
+            job.train({step: 1 if step == 2 else 5, step + 1: 5})
+            may_finish.release()
+        rule.times = 0
+        may_finish.release()
+    assert seen == ([1, 2, 3], True)
+
+
+def test_archived_files_of_an_old_checkpoint_do_not_stop_the_other_copies(run, backup, disks):
+    train(run, [1, 2, 3, 4])
+    with disks.failing(f"fetch {run}/step-0000000[23]"):
+        ran = dist_ckpt("backup", run, backup)
+    assert (ran.code, sound_steps(backup)) == (5, [1, 4])

@@ -16,6 +16,7 @@ from dist_ckpt import (
     StorageError,
     UsageError,
 )
+from dist_ckpt.run.line import Line
 from tests.frozen.listing import marks, sound_steps
 from tests.support.commands import dist_ckpt
 from tests.support.histories import NamedJob, assert_refused, checkpoint_files, plan, train
@@ -118,6 +119,57 @@ def test_a_backup_that_is_ahead_and_fails_during_the_restore_is_not_passed_over(
         with disks.down(backup), pytest.raises(StorageError, match="try again"):
             job.restore()
         assert job.resume() == (9000, "second")
+
+
+def test_a_job_that_reached_its_backup_only_to_restore_is_not_undone(run, other_disk, backup, disks):
+    for step in (100, 200, 300):
+        train(other_disk, [step], backup_to=backup)
+    with disks.down(backup):
+        job = NamedJob(run, "late", backup_to=backup, backup_timeout=0.01)
+    job.resume()
+    with disks.down(backup):
+        with job:
+            job.train([400, 9000])
+        disks.settle()
+    assert train(run, backup_to=backup) == (9000, "late")
+
+
+def test_a_job_whose_source_is_its_own_run_still_finds_the_backup_s_newer_work(run, other_disk, backup):
+    train(run, [100], "first", backup_to=backup)
+    train(other_disk, [9000], "second", backup_to=backup)
+    assert train(run, source=run, backup_to=backup) == (9000, "second")
+
+
+def test_a_checkpoint_copied_by_hand_starts_a_run_with_a_new_backup(run, other_disk, backup):
+    train(other_disk, [100])
+    shutil.copytree(folder_of(other_disk, 100).url, Path(run, folder_of(other_disk, 100).name))
+    copied = threading.Event()
+    with NamedJob(run, backup_to=backup, on_event=lambda event: event.kind == "backed_up" and copied.set()) as job:
+        job.resume()
+        assert copied.wait(60)
+        job.train([200])
+    assert sound_steps(backup) == [100, 200]
+
+
+def test_the_chosen_history_s_best_reaches_a_backup_that_used_its_folder_name(run, other_disk, backup, tmp_path):
+    options = {"keep_last": 1, "best": Best("loss"), "backup_keep_last": 1}
+    train(run, {100: 5}, backup_to=backup, **options)
+    train(other_disk, {110: 2, 120: 3}, "lost", backup_to=backup, **options)
+    train(run, {110: 1, 120: 3}, "chosen", keep_last=1)
+    train(run, {130: 3}, source=run, backup_to=backup, **options)
+    train(run, {140: 3}, backup_to=backup, **options)
+    assert train(tmp_path / "new", which="best", backup_to=backup) == (110, "chosen")
+
+
+def test_a_rollback_that_the_first_release_did_not_record_is_still_copied(run, backup, monkeypatch):
+    record = Line.record
+    monkeypatch.setattr(Line, "record", lambda *arguments: (record(*arguments)[0], None))
+    train(run, [100, 200, 300])
+    assert dist_ckpt("backup", run, backup).code == 0
+    train(run, [250, 350], which=200, keep_last=1)
+    monkeypatch.undo()
+    train(run, [450], keep_last=1)
+    assert (dist_ckpt("backup", run, backup).code, train(backup)) == (0, (450, ""))
 
 
 @pytest.fixture(params=["the disk is further", "the backup was down", "a job ran without it", "the copy was trained"])

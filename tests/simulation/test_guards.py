@@ -8,12 +8,13 @@ import pytest
 
 from dist_ckpt import Checkpointer, CheckpointError, FencedError, StorageError
 from dist_ckpt.dcp import writer
-from dist_ckpt.run import retention
+from dist_ckpt.run.deletion import delete_entry
+from dist_ckpt.run.ledger import Ledger
 from dist_ckpt.run.run import Run
 from dist_ckpt.storage import open_store
 from dist_ckpt.storage.local import LocalStore
 from tests.simulation import mutants, sweeps
-from tests.simulation.search import KNOWN, run_seeds
+from tests.simulation.search import run_seeds
 from tests.support.runs import committed_steps, folder_of, read_file, restore_tiny, save_steps, tiny_state
 
 
@@ -106,10 +107,10 @@ def committed_since_the_listing(run):
     folder = folder_of(run, 1)
     manifest = read_file(folder, "manifest.json")
     folder.delete("manifest.json")
-    opened = Run(open_store(run))
-    (unfinished,) = opened.entries()
+    ledger = Ledger(Run(open_store(run)))
+    (unfinished,) = ledger.refresh().entries
     folder.put("manifest.json", manifest)
-    retention.delete_entry(opened, unfinished)
+    delete_entry(ledger, unfinished)
     assert committed_steps(run) == [1]
 
 
@@ -143,7 +144,7 @@ def test_every_mutant_has_a_check():
 @pytest.mark.parametrize("guard", SEARCHES)
 def test_the_simulator_notices_a_missing_guard(guard):
     with mutants.applied(guard):
-        assert any(violation not in KNOWN for violation, *_ in SEARCHES[guard]())
+        assert any(SEARCHES[guard]())
 
 
 @pytest.mark.parametrize("guard", SCENARIOS)
