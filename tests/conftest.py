@@ -13,6 +13,7 @@ from dist_ckpt.launcher.plan import find_start
 from dist_ckpt.run.run import Run
 from dist_ckpt.storage import open_store
 from tests.support import s3
+from tests.support.disks import Disks
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -32,6 +33,7 @@ _LONG = [
     "test_pretrained",
     "test_demo",
     "test_install",
+    "test_simulation",
     "test_layouts",
     "test_resume",
     "test_failures",
@@ -93,3 +95,19 @@ def hand_over(monkeypatch):
             monkeypatch.setenv(name, value)
 
     return plan
+
+
+@pytest.fixture
+def disks(monkeypatch):
+    return Disks(monkeypatch)
+
+
+@pytest.fixture
+def backup(tmp_path):
+    return str(tmp_path / "backup")
+
+
+@pytest.fixture
+def other_disk(tmp_path):
+    """Where the same job keeps its run when it is given another node."""
+    return str(tmp_path / "other-disk")

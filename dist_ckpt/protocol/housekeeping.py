@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from dist_ckpt.errors import CheckpointError, FencedError, StorageError
+from dist_ckpt.errors import CheckpointError, StorageError
 from dist_ckpt.events import Reporter, log
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import CheckpointId
@@ -113,19 +113,12 @@ class Housekeeper:
         try:
             if ledger.is_stale:
                 ledger.refresh()
-                try:
-                    self._lease.check()  # after the listing: whatever a successor writes is then not in it
-                except BaseException:
-                    ledger.is_stale = True
-                    raise
             self._retain(ledger, self._attempt.generation, is_full=False, spare={self._attempt})
-        except FencedError:
-            pass
         except CheckpointError as error:
             log.warning("An old checkpoint could not be deleted; trying again after the next save. %s", error)
 
     def _retain(self, ledger: Ledger, last_finished: int, *, is_full: bool, spare: set[CheckpointId]) -> list[Entry]:
-        # Until a job that went back has committed, the newest checkpoint is another history's, and may be damaged.
+        # A newest checkpoint that is not this job's is a successor's, or one that this job has gone back from.
         newest, head = next(iter(ledger.view().commits), None), self._branch.head
         may_delete = is_full or (head is not None and newest is not None and newest.summary == head)
         if not is_full:

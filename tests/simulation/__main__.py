@@ -8,7 +8,7 @@ import itertools
 import sys
 import time
 
-from tests.simulation import mutants
+from tests.simulation import mutants, sweeps
 from tests.simulation.search import Tally, run_seeds
 from tests.simulation.world import World
 
@@ -36,6 +36,7 @@ def main():
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--trace", type=int, metavar="SEED", help="print all that happens in one schedule")
     parser.add_argument("--mutant", choices=mutants.MUTANTS, metavar="NAME", help="remove a guard first")
+    parser.add_argument("--sweeps", action="store_true", help="try every overlap and every failing call instead")
     options = parser.parse_args()
     if min(options.schedules, options.workers) < 1:
         parser.error("--schedules and --workers must be at least 1")
@@ -44,6 +45,11 @@ def main():
             world = World(options.trace, trace=True).run()
         print(*world.trace, f"seed {options.trace}: {len(world.model.violations)} violations", sep="\n")
         return bool(world.model.violations)
+    if options.sweeps:
+        with mutants.applied(options.mutant):
+            found = list(sweeps.all_violations())
+        print(*found, f"{len(found)} violations in the sweeps", sep="\n")
+        return bool(found)
     started = time.monotonic()
     total, last_seed = in_batches(options.first_seed, options.schedules, options.workers, options.mutant)
     seeds = collections.defaultdict(list)

@@ -114,9 +114,11 @@ class Model:
         rest = self.whole(disk)
         if not rest or not saved.is_acknowledged or (disk, saved) in self._rotten:
             return
+        files = disk.folders.get(f"{disk.name}/run/{saved.folder}", {})
+        if (disk, saved) not in self._vouched and not saved.files.items() <= files.items():
+            return  # a copier takes back a manifest that came after its files were swept
         head, every = rest[0], self._world.config.keep_at(disk).every
-        is_unseen = saved not in head.knows and saved not in getattr(actor, "knows", ())
-        if is_unseen and disk is not saved.job.disk and saved.step > head.step:
+        if saved not in head.knows and disk is not saved.job.disk and saved.step > head.step:
             self.violation("a checkpoint was deleted that the newest has not seen")
         # Whoever began before the newest was committed may be keeping another branch's checkpoints.
         if saved not in head.line or (head.job is not actor and not actor.knows_of(head)):

@@ -32,6 +32,7 @@ MUTANTS = {
         "places is not None and places.outage is not None",
         "False",
     ),
+    "generation above its line": ("run.lease:Lease._next", ", *self._branch.line.generations", ""),
     "renewal after late registration": ("run.lease:Lease.register", "self.needs_renewal = True", "pass"),
     "fence of the backup": ("run.lease:Lease.check", "backup is not None and", "False and"),
     # Copying.
@@ -43,13 +44,13 @@ MUTANTS = {
     "parted copies": ("tiers.replicator:Replicator.compare", "raise diverged(ours, theirs)", "return True"),
     "copy read back": ("tiers.copying:copy_ranks", "damage := read_and_check(folder, rank, file, data)", "False"),
     "receipt read back": ("tiers.copying:copy_ranks", "if not folder.holds(name, data)", "if False"),
-    "other ranks' receipts": (
+    "receipts of other ranks": (
         "tiers.copying:unvouched_ranks",
         "folder.holds(receipt_name(rank), checkpoint.receipt_bytes(rank))",
         "True",
     ),
     "copy durable before its manifest": ("tiers.copying:publish_copy", "folder.sync()", "pass"),
-    "files after the copy's manifest": (
+    "files checked after the copy": (
         "tiers.copying:publish_copy",
         "unfinished_ranks(checkpoint, folder.sizes()) or",
         "",
@@ -58,7 +59,12 @@ MUTANTS = {
     "latest is kept": ("run.retention:surplus", "kept = set(recent)", "kept = set()"),
     "unseen work is kept": ("run.retention:surplus", "line.is_recorded and", "False and"),
     "best across a takeover": ("run.branch:Branch.take_over", "line.contenders | contenders", "line.contenders"),
-    "fence before retention": ("protocol.housekeeping:Housekeeper._retain_quietly", "self._lease.check()", "pass"),
+    "fence before retention": (
+        "protocol.housekeeping:Housekeeper.after_failure",
+        "self._lease.check(ledger.store)",
+        "pass",
+    ),
+    "own commit before retention": ("protocol.housekeeping:Housekeeper._retain", "newest.summary == head", "True"),
     "whole before older ones go": ("run.deletion:require_firm", "entry.id in ledger.firm", "True"),
     "second look at pins": (_DELETE, "pins.Marks(store).protect(entry, is_full=is_full)", "False"),
     "committed since the listing": (_DELETE, "MANIFEST in sizes", "False"),

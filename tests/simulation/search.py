@@ -1,6 +1,7 @@
 """Running many seeds."""
 
 import collections
+import gc
 import time
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class Tally:
 
 def run_seeds(seeds, mutant=None):
     """A schedule with no fault is judged too, but is not counted."""
+    gc.set_threshold(20_000, 20, 50)  # each world is garbage at once, and frequent collections cost a tenth
     tally, started = Tally(), time.process_time()
     with mutants.applied(mutant):
         for seed in seeds:

@@ -46,6 +46,14 @@ STORIES = {
     "a returning disk": [job(SAVE, size=2, backup=True), job(SAVE, "two", backup=True), job(SAVE, backup=True)],
     "copies": [job(SAVE), COPY, job(SAVE), COPY],
 }
+# Whether the store is a filesystem, the kind of fault, and whether it lasts.
+FAULTS = [
+    (False, "error", False),
+    (False, "error", True),
+    (False, "late write", False),
+    (False, "flipped copy", False),
+    (True, "power loss", False),
+]
 
 
 class _Directed(World):
@@ -112,10 +120,10 @@ class NthCall(_Directed):
         self._in_turn(STORIES[self._name])
 
 
-def race_violations(name, posix):
-    """Yields each violation, with the arguments of the `Race` that shows it."""
+def race_violations(name, posix, stride=1):
+    """Yields each violation, with the arguments of the `Race` that shows it. One overlap in `stride` is tried."""
     for stop in itertools.count():
-        for until in itertools.count():
+        for until in itertools.count(stop % stride, stride):
             world = Race(name, posix, stop, until).run()
             yield from ((violation, (name, posix, stop, until)) for violation in world.model.violations)
             if world.second_changes <= until:
@@ -124,9 +132,16 @@ def race_violations(name, posix):
             return
 
 
-def nth_call_violations(name, posix, kind, lasts=False):
-    for number in itertools.count(1):
+def nth_call_violations(name, posix, kind, lasts=False, stride=1):
+    for number in itertools.count(1, stride):
         world = NthCall(name, posix, number, kind, lasts).run()
         yield from ((violation, (name, posix, number, kind, lasts)) for violation in world.model.violations)
         if world.calls < number:
             return
+
+
+def all_violations():
+    for name, posix in itertools.product(RACES, (False, True)):
+        yield from race_violations(name, posix)
+    for name, fault in itertools.product(STORIES, FAULTS):
+        yield from nth_call_violations(name, *fault)

@@ -1,21 +1,20 @@
 """Each guard has a check that passes with it, and fails once `mutants.py` has removed it."""
 
-import contextlib
-import shutil
-from unittest import mock
+import inspect
 
 import pytest
 
-from dist_ckpt import Checkpointer, CheckpointError, FencedError, StorageError
-from dist_ckpt.dcp import writer
-from dist_ckpt.run.deletion import delete_entry
-from dist_ckpt.run.ledger import Ledger
-from dist_ckpt.run.run import Run
-from dist_ckpt.storage import open_store
-from dist_ckpt.storage.local import LocalStore
+from dist_ckpt import CheckpointError
+from tests.run import test_doubt as doubt
+from tests.run import test_records as records
+from tests.run import test_stuck as stuck
+from tests.run import test_two_places as places
 from tests.simulation import mutants, sweeps
-from tests.simulation.search import run_seeds
-from tests.support.runs import committed_steps, folder_of, read_file, restore_tiny, save_steps, tiny_state
+from tests.simulation.scenarios import SCENARIOS
+from tests.simulation.world import World
+from tests.support.disks import cut_short
+
+FAILURES = (AssertionError, CheckpointError, pytest.fail.Exception)
 
 
 def race(name):
@@ -26,119 +25,60 @@ def nth_call(name, posix, kind):
     return lambda: sweeps.nth_call_violations(name, posix, kind)
 
 
+def schedules(count):
+    return lambda: (violation for seed in range(count) for violation in World(seed).run().model.violations)
+
+
 # test_simulation.py shows that these find nothing in the code as it is.
 SEARCHES = {
-    "latest is kept": lambda: (one[::-1] for one in run_seeds(range(20)).violations),
+    "latest is kept": schedules(100),
+    "unconfirmed claim": schedules(100),
+    "receipt read back": nth_call("copies", False, "flipped copy"),
+    "copy read back": nth_call("copies", False, "flipped copy"),
     "overtaken listing": race("a reader and a job"),
     "fence after the commit": race("two jobs"),
-    "fence before retention": race("two jobs"),
     "second look at pins": race("a job and a pin"),
     "deleting mark": race("a job and a pin"),
     "sync before deleting files": nth_call("commands", True, "power loss"),
 }
-
-
-@contextlib.contextmanager
-def lost_reply(pattern):
-    """The write lands, and then the store answers nothing."""
-    create = LocalStore.create
-
-    def create_and_fail(store, path, data):
-        made = create(store, path, data)
-        if pattern in path:
-            raise StorageError("No answer.")
-        return made
-
-    with mock.patch.object(LocalStore, "create", create_and_fail), pytest.raises(StorageError):
-        yield
-
-
-def unsettled_manifest(run):
-    late = []
-
-    def delay(store, path, data):
-        late.append((store, path, data))
-        raise StorageError("No answer.")
-
-    with Checkpointer(run, tiny_state(2)) as ckpt:
-        ckpt.save(1)
-        with mock.patch.object(LocalStore, "create", delay), pytest.raises(StorageError):
-            ckpt.save(2)
-    LocalStore.create(*late[0])
-    assert restore_tiny(run).step == 2
-
-
-def unconfirmed_claim(run):
-    save_steps(run, [1, 2])
-    with Checkpointer(run, tiny_state()) as ckpt:
-        ckpt.restore()
-        with lost_reply("generations"):
-            ckpt.save(3)
-        ckpt.restore(1)
-        ckpt.save(1)
-
-
-def missed_backup(run):
-    backup = f"{run}-backup"
-    for step in (1, 2):
-        save_steps(run, [step], backup_to=backup)
-    shutil.rmtree(run)
-    shutil.move(backup, f"{backup}-away")
-    open(backup, "w").close()  # so that it cannot be listed
-    with Checkpointer(run, tiny_state(), backup_to=backup) as ckpt:
-        open_store(backup).delete("")
-        shutil.move(f"{backup}-away", backup)
-        ckpt.save(ckpt.restore().step)
-    assert restore_tiny(run, backup_to=backup).location.startswith(f"{run}/")
-
-
-def owner_of_the_claim(run):
-    save_steps(f"{run}-rival", [1])
-    with mock.patch.object(LocalStore, "honours_create", return_value=False), Checkpointer(run, tiny_state()) as ckpt:
-        ckpt.save(1)
-        shutil.copy(f"{run}-rival/generations/000001", f"{run}/generations")
-        with contextlib.suppress(FencedError):
-            ckpt.save(2)
-    assert committed_steps(run) == [1]
-
-
-def committed_since_the_listing(run):
-    save_steps(run, [1])
-    folder = folder_of(run, 1)
-    manifest = read_file(folder, "manifest.json")
-    folder.delete("manifest.json")
-    ledger = Ledger(Run(open_store(run)))
-    (unfinished,) = ledger.refresh().entries
-    folder.put("manifest.json", manifest)
-    delete_entry(ledger, unfinished)
-    assert committed_steps(run) == [1]
-
-
-def byte_coverage(run):
-    plan_files = writer.plan_files
-    with (
-        mock.patch.object(writer, "plan_files", lambda rank, chunks: plan_files(rank, chunks[:-1])),
-        contextlib.suppress(CheckpointError),
-    ):
-        save_steps(run, [1])
-    assert committed_steps(run) == []
-
-
-SCENARIOS = {
-    scenario.__name__.replace("_", " "): scenario
-    for scenario in (
-        unsettled_manifest,
-        unconfirmed_claim,
-        missed_backup,
-        owner_of_the_claim,
-        committed_since_the_listing,
-        byte_coverage,
-    )
+# Tests that pass elsewhere in the suite, each with the arguments that are not fixtures.
+TESTS = {
+    "new generation after an unknown outcome": (
+        doubt.test_a_manifest_that_lands_after_its_files_were_swept_displaces_nothing,
+        {},
+    ),
+    "second read": (
+        doubt.test_one_odd_read_gives_neither_an_older_step_nor_a_fresh_start,
+        {"steps": [1, 2], "file": "manifest", "odd": cut_short},
+    ),
+    "no false fresh start": (
+        places.test_a_run_that_has_had_checkpoints_does_not_start_fresh,
+        {"emptied": "removed by hand"},
+    ),
+    "milestone's fork": (records.test_a_milestone_is_reused_by_a_restart_but_not_after_a_rollback, {}),
+    "job of a generation": (records.test_a_milestone_of_another_disk_with_the_same_folder_names_is_not_reused, {}),
+    "parted histories": (places.test_every_rank_is_told_of_parted_histories_and_can_then_choose, {}),
+    "backup seen a moment ago": (
+        places.test_a_backup_that_is_ahead_and_fails_during_the_restore_is_not_passed_over,
+        {},
+    ),
+    "generation above its line": (places.test_a_job_that_reached_its_backup_only_to_restore_is_not_undone, {}),
+    "fence of the backup": (places.test_a_successor_on_another_disk_fences_the_old_job, {}),
+    "unseen work in the backup": (places.test_a_backup_that_comes_back_with_unseen_work_is_left_as_it_is, {}),
+    "parted copies": (places.test_a_fork_is_not_copied_over_a_live_run, {}),
+    "best across a takeover": (
+        doubt.test_a_takeover_keeps_the_best_though_the_old_job_saves_once_more,
+        {"last_loss": 0.2, "best": 210},
+    ),
+    "room on a full store": (
+        stuck.test_room_for_one_more_than_keep_last_is_enough,
+        {"event": "a rollback", "keep_last": 2},
+    ),
 }
 
 
 def test_every_mutant_has_a_check():
-    assert sorted(mutants.MUTANTS) == sorted([*SEARCHES, *SCENARIOS])
+    assert sorted(mutants.MUTANTS) == sorted([*SEARCHES, *TESTS, *SCENARIOS])
 
 
 @pytest.mark.parametrize("guard", SEARCHES)
@@ -150,5 +90,13 @@ def test_the_simulator_notices_a_missing_guard(guard):
 @pytest.mark.parametrize("guard", SCENARIOS)
 def test_a_scenario_notices_a_missing_guard(guard, tmp_path):
     SCENARIOS[guard](str(tmp_path / "with"))
-    with mutants.applied(guard), pytest.raises((AssertionError, CheckpointError)):
+    with mutants.applied(guard), pytest.raises(FAILURES):
         SCENARIOS[guard](str(tmp_path / "without"))
+
+
+@pytest.mark.parametrize("guard", TESTS)
+def test_another_test_notices_a_missing_guard(guard, request):
+    test, given = TESTS[guard]
+    fixtures = {name: request.getfixturevalue(name) for name in inspect.signature(test).parameters if name not in given}
+    with mutants.applied(guard), pytest.raises(FAILURES):
+        test(**fixtures, **given)

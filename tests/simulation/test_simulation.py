@@ -18,19 +18,17 @@ def test_random_schedules(first):
     assert tally.violations == [] and tally.schedules > 700
 
 
-@pytest.mark.parametrize("posix", [False, True], ids=["bucket", "disk"])
 @pytest.mark.parametrize("name", sweeps.RACES)
-def test_every_overlap(name, posix):
-    assert list(sweeps.race_violations(name, posix)) == []
+def test_overlaps(name):
+    """`python -m tests.simulation --sweeps` leaves none out."""
+    stride = 11 if "two disks" in name else 3
+    assert [*sweeps.race_violations(name, False, stride), *sweeps.race_violations(name, True, 2 * stride)] == []
 
 
-@pytest.mark.parametrize(
-    ("posix", "kind", "lasts"),
-    [(False, "error", False), (False, "error", True), (False, "late write", False), (True, "power loss", False)],
-)
+@pytest.mark.parametrize("fault", sweeps.FAULTS, ids=str)
 @pytest.mark.parametrize("name", sweeps.STORIES)
-def test_a_fault_at_every_call(name, posix, kind, lasts):
-    assert list(sweeps.nth_call_violations(name, posix, kind, lasts)) == []
+def test_a_fault_at_one_call_after_another(name, fault):
+    assert list(sweeps.nth_call_violations(name, *fault, stride=3)) == []
 
 
 def test_a_seed_replays():

@@ -29,6 +29,8 @@ COPIED = ("backed up", "copies", "two disks")
 CALLS = ("save", "save", "save", "save_async", "save_async", "milestone", "go back", "train")
 # Besides the faults of single calls.
 EVENTS = ("rot", "lost disk", "backup down at the start")
+# Each schedule has one of these too, so that few pass without a fault.
+COMMON = [kind for kind, verbs in faults.KINDS.items() if len(verbs) > 2]
 
 
 @dataclass
@@ -55,7 +57,7 @@ class Config:
             backup_keep=choose((Keep(1), Keep(1), Keep(2, 3), Keep())),
             best_rule=choose((None, BestRule("loss", "min", 1))),
             rollbacks="rollback" in CASTS[cast],
-            kinds=[kind for kind in (*faults.KINDS, *EVENTS) if rng.random() < 0.25] + [choose(list(faults.KINDS))],
+            kinds=[kind for kind in (*faults.KINDS, *EVENTS) if rng.random() < 0.25] + [choose(COMMON)],
             has_room=rng.random() < 0.7,
             rate=choose((0.005, 0.01, 0.03)),
             stalls=choose(((0.3, 1), (1, 3), (0.3, 3, 400))),
