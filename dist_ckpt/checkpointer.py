@@ -240,12 +240,14 @@ class Checkpointer:
                 would take more than half of the free memory.
 
         Returns:
-            A `Restored`, or None if "latest" was asked for and the run has no checkpoint yet.
+            A `Restored`, or None if "latest" was asked for and the run has never had a checkpoint.
 
         Raises:
             CheckpointNotFoundError: The step, the best checkpoint or the `source` does not exist.
             StateMismatchError: Names, shapes or dtypes do not fit the state. Nothing has changed.
-            CorruptCheckpointError: The checkpoint is damaged, and there is none to fall back to.
+            CorruptCheckpointError: The checkpoint is damaged, and there is none to fall back to. Or the run has had
+                checkpoints, and they are gone.
+            DivergedError: The run and its backup hold histories that have parted.
             FormatVersionError: A newer release wrote the checkpoint.
             StorageError: The store refused or did not answer.
             PartialRestoreError: An object failed after others had changed. Saves are refused until a restore succeeds.
@@ -282,6 +284,7 @@ class Checkpointer:
         """Does a piece of work, such as an evaluation, once for a step. A restarted job gets the stored results.
 
         Call it before that step's `maybe_save`, because a job that resumes from the step does not come back to it.
+        It takes no run over, so an evaluator may call it beside a live trainer.
 
         Args:
             name: A plain file name that tells this work from other work at the same step.
