@@ -128,13 +128,16 @@ class Coordinator:
                 require_same_run(ours, theirs)
         if self.branch.has_restored or self.settings.start_over or self._has_committed:
             return ours, theirs
-        if ours.commits or (theirs and theirs.commits):
+        if (
+            ours.commits
+            or (theirs and theirs.commits)
+            or not Places(self.run, self.backup if theirs else None).require_new()
+        ):
             self.lease.note(self.run.store)  # they may be a rival's, from after this job began
             raise UsageError(
                 f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
                 "before saving, choose another location, or pass start_over=True to begin a new history here."
             )
-        Places(self.run, self.backup if theirs else None).require_new()
         self._restore_missed_backup = theirs is None
         return ours, theirs
 

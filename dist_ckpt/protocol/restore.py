@@ -160,9 +160,9 @@ class Restore:
             assert self._places is not None
             if self._source or self._which != "latest":
                 raise self._places.run.no_checkpoint()
-            if not self._coordinator.settings.start_over:
-                self._places.require_new()
-            return _Offer(skipped)
+            if self._coordinator.settings.start_over or self._places.require_new():
+                return _Offer(skipped)
+            return self._choose(None)
         urls, folder = [store.url for store in self._stores], checkpoint.folder
         if folder.url in urls:
             return _Offer(skipped, urls.index(folder.url), "", checkpoint.manifest_bytes)

@@ -66,8 +66,11 @@ class Places:
     def highest_generation(self) -> int:
         return max(highest_generation(run.store) for run in self.runs)
 
-    def require_new(self) -> None:
-        """For places in which no checkpoint was found: refuse a fresh start if they have had one."""
+    def require_new(self) -> bool:
+        """For places in which no checkpoint was found: refuse a fresh start if they have had one.
+
+        False if one has arrived meanwhile.
+        """
         shown = next((run for run in self.runs if shows_commits(run.store)), None)
         if shown is not None and not self.view().commits:
             raise CorruptCheckpointError(
@@ -75,6 +78,7 @@ class Places:
                 f"{' or '.join(run.url for run in self.runs)}. Bring them back, or give the location that has them. "
                 "To begin again from nothing, use a new location, or pass start_over=True to the Checkpointer once."
             )
+        return shown is None
 
     def _leader(self, ours: RunView, theirs: RunView) -> RunView | None:
         if theirs.tip is None or has_seen(ours, theirs.tip):

@@ -149,10 +149,10 @@ class Replicator(ABC):
 
     def _fill_and_publish(self, checkpoint: Checkpoint, run: Store | None) -> int:
         summary, store = checkpoint.summary, self.target.store
-        self._stake(checkpoint)
-        if not self._has_noted_commit:
+        if not self._has_noted_commit:  # before the claim, which alone would let a job start afresh there
             note_commit(store)
             self._has_noted_commit = True
+        self._stake(checkpoint)
         if self.keep.last is not None or not self._is_behind_target(summary.id):
             self.tidy(summary.id)  # the room that this copy needs
         self.target.begin(summary.id)

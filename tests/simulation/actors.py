@@ -98,7 +98,7 @@ class Actor:
         if "is being deleted" in str(error) or "deletion that began" in str(error):
             return self.is_command
         if isinstance(error, StorageError | errors.RankLostError | errors.CorruptCheckpointError):
-            return bool(self.troubled) or self.model.has_rot or self.world.has_torn_checkpoint()
+            return bool(self.troubled) or self.model.has_rot or self.model.has_torn_checkpoint()
         return isinstance(error, CheckpointNotFoundError)
 
 

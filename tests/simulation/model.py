@@ -43,6 +43,7 @@ class Model:
         self._world = world
         self._by_manifest = {}
         self._vouched = set()  # (disk, saved) that a user was told about
+        self._landed = set()  # (disk, saved) whose manifests were written
         self._rotten = set()  # (disk, saved) that were damaged from outside
 
     def violation(self, text):
@@ -88,6 +89,7 @@ class Model:
                     self.rot(disk, saved)
         elif data is not None:
             self._published(actor, disk, folder, data)
+            self._landed.add((disk, self._by_manifest[data]))
         elif rest == [MANIFEST] and before in self._by_manifest:
             self._deleted(actor, disk, self._by_manifest[before])
         if before is not None:
@@ -185,9 +187,20 @@ class Model:
         saves = [saved for saved in self.saves.values() if saved.manifest]
         if any(one not in other.knows and other not in one.knows for one in saves for other in saves):
             return True
+        # A job that the backup has failed may have missed a copy that was under way there.
+        for one in (saved for saved in saves if saved.job.backup in saved.job.troubled):
+            if any(
+                one.job.disk is not other.job.disk and other not in one.line and one not in other.line
+                for other in saves
+            ):
+                return True
         claims = (disk.folders.get(f"{disk.name}/run/generations", {}) for disk in self._world.disks.values())
         owners = {(name, json.loads(claim)["job_id"]) for files in claims for name, claim in files.items()}
         return len(owners) > len(dict(owners)) or bool(self._rotten)
+
+    def has_torn_checkpoint(self):
+        """A manifest that landed after its files were swept. Nobody was told that it is committed there."""
+        return any(not self.is_whole(disk, saved) for disk, saved in self._landed - self._vouched)
 
     def folders_in_use(self, disk, every):
         """Those with data that count against the room, as pinned and `keep_every` ones do not."""

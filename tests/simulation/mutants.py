@@ -20,6 +20,7 @@ MUTANTS = {
     "overtaken listing": ("run.run:Run._was_overtaken", "oldest = None", "return False"),
     "second read": ("format.document:read_twice", "*doubted if absent else doubted[:2]", ""),
     "no false fresh start": ("run.places:Places.require_new", "shown is not None and", "False and"),
+    "checkpoint that has just arrived": ("run.places:Places.require_new", "return shown is None", "return True"),
     "milestone's fork": ("run.milestones:find_milestone", "record.fork == line.fork_at(step)", "True"),
     # Two places.
     "job of a generation": ("run.line:Line._includes", "own == job", "True"),

@@ -184,6 +184,17 @@ def files_checked_after_the_copy(run):
     assert "manifest.json" not in copy.names()
 
 
+def checkpoint_that_has_just_arrived(run):
+    train(f"{run}-old", [9000])
+
+    def after_a_copy(store):
+        dist_ckpt("backup", f"{run}-old", run)
+        return True
+
+    with mock.patch("dist_ckpt.run.places.shows_commits", after_a_copy):
+        assert train(run) == (9000, "")
+
+
 def receipts_of_other_ranks(run):
     train(run, [1])
     shutil.copytree(folder_of(run, 1).url, f"{run}-copy")
@@ -234,6 +245,7 @@ SCENARIOS = {
         unseen_work_is_kept,
         whole_before_older_ones_go,
         receipts_of_other_ranks,
+        checkpoint_that_has_just_arrived,
         fence_before_retention,
         own_commit_before_retention,
         copy_durable_before_its_manifest,

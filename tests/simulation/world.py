@@ -153,11 +153,6 @@ class World:
         room = keep.last + 1 + bool(self.config.best_rule) + (disk.name != "backup" and self.config.cast in COPIED)
         return len(self.model.folders_in_use(disk, keep.every) | {folder}) > room
 
-    def has_torn_checkpoint(self):
-        """A manifest that landed after a successor had swept its files. Nobody was told that it is committed."""
-        unfinished = (saved for saved in self.model.saves.values() if saved.manifest and not saved.is_acknowledged)
-        return any(not self.model.is_whole(saved.job.disk, saved) for saved in unfinished)
-
     def _new_disk(self, name):
         disk = Disk(name, posix=self.rng.random() < 0.5)
         disk.down_until = disk.full_until = 0.0
