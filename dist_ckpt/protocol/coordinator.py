@@ -12,7 +12,7 @@ from dist_ckpt.format.document import seal
 from dist_ckpt.format.manifest import Contents, Manifest, Metric, Provenance, Summary, store_metrics
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.protocol.housekeeping import Housekeeper
-from dist_ckpt.protocol.metrics import plain_metrics
+from dist_ckpt.protocol.metrics import Metrics
 from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run import commit
 from dist_ckpt.run.branch import Branch
@@ -34,10 +34,11 @@ class Coordinator:
         self.lease = Lease(self.run.store, self.backup.store if self.backup else None, self.branch)
         self.housekeeper = Housekeeper(self.run, settings.keep, self.lease, self.branch, report)
         self.provenance = Provenance()
+        self.metrics = Metrics(self.branch.best_rule)
         self._backup_seen: RunView | None = None
         self._restore_missed_backup = self._needs_generation = self._has_committed = False
         self._attempts = 0
-        self._metrics: dict[str, Metric] = {}  # of the attempt under way
+        self._attempt_metrics: dict[str, Metric] = {}
         if settings.start_over:
             self.branch.line, self.branch.has_gone_back = self.branch.line.forked(-1, self.run.runtime.token(4)), True
 
@@ -73,10 +74,10 @@ class Coordinator:
         return self.lease.held
 
     def improves(self, metrics: object) -> bool | None:
-        return self.branch.improves(plain_metrics(metrics))
+        return self.branch.improves(self.metrics.plain(metrics))
 
     def begin(self, step: int, metrics: object = None) -> Attempt:
-        self._metrics = plain_metrics(metrics)
+        self._attempt_metrics = self.metrics.of_save(metrics, has_best=self.branch.best is not None)
         return self.begin_again(step)
 
     def begin_again(self, step: int) -> Attempt:
@@ -210,7 +211,7 @@ class Coordinator:
     def _summary(self, found: CheckpointId, reports: Sequence[ShardReport]) -> Summary:
         assert self.lease.held is not None
         claim, branch = self.lease.held.claim, self.branch
-        (lineage, ancestry), best = branch.line.record(found.generation), branch.best_with(found, self._metrics)
+        (lineage, ancestry), best = branch.line.record(found.generation), branch.best_with(found, self._attempt_metrics)
         return Summary(
             step=found.step,
             generation=found.generation,
@@ -222,7 +223,7 @@ class Coordinator:
             bytes=sum(sum(report.files.values()) for report in reports),
             lineage=lineage,
             rollback=branch.rollback,
-            stored_metrics=store_metrics(self._metrics),
+            stored_metrics=store_metrics(self._attempt_metrics),
             best_rule=branch.best_rule,
             best_value=best.value if best else None,
             best_folder=best.id.folder if best and best.id else None,

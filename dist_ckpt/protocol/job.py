@@ -182,6 +182,7 @@ class Job:
 
     def _release(self) -> None:
         self.is_closed = True
+        self.coordinator.metrics.warn_if_awaited()
         if self._backup:
             self._backup.stop()
         self._shard.release()

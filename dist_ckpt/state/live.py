@@ -95,6 +95,8 @@ class LiveState:
                 continue
             if saved.private and not live.private:
                 adapter = PerRankAdapter(adapter, None)
+            elif not live.private and live.kind == "stateful":
+                loaders.check_resize(adapter.key, adapter.obj, source)
             adapter.plan(source)
             self._chosen.append(adapter)
         if with_rng:

@@ -157,7 +157,7 @@ def test_a_torchdata_loader_repeats_and_skips_nothing(run, is_iterable, workers)
 
     # Before the first batch, within an epoch, after its last batch, and after its end.
     assert_resumes(run, build, (1, 5) if workers else (0, 1, 2, 4, 5), 8, final=lambda _: None)
-    for iterator in [*iterators, *(loader._iterator for loader in loaders)] if workers else ():
+    for iterator in [*iterators, *(one._iterator for one in loaders if one._iterator is not None)] if workers else ():
         iterator._shutdown_workers()  # left to the garbage collector, each worker costs 5 s
 
 
