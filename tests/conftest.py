@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from dist_ckpt.launcher.plan import find_start
 from dist_ckpt.run.run import Run
+from dist_ckpt.schedule.signals import SignalWatch
 from dist_ckpt.storage import open_store
 from tests.support import s3
 from tests.support.disks import Disks
@@ -56,6 +57,13 @@ def pytest_sessionfinish():
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"S3 server for these tests: {s3.SERVER}")
+
+
+@pytest.fixture(autouse=True)
+def no_signal_outlives_a_test():
+    """A SIGTERM in a job's last step is left for the next Checkpointer of the process to answer."""
+    yield
+    SignalWatch().answer()
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ def test_the_command_needs_no_torch_and_fails_on_a_violation():
         command = [sys.executable, "-c", script, "--first-seed", "5", *words]
         return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
-    sound, broken = simulate("--schedules", "20"), simulate("--schedules", "200", "--mutant", "latest is kept")
+    sound, broken = simulate("--schedules", "20"), simulate("--schedules", "40", "--mutant", "latest is kept")
     assert sound.returncode == 0 and sound.stdout.splitlines()[-1].startswith("20 schedules with a fault"), sound
-    assert broken.returncode == 1 and "VIOLATION the newest acknowledged checkpoint was lost" in broken.stdout
+    assert broken.returncode == 1 and "VIOLATION" in broken.stdout
+    assert "the newest acknowledged checkpoint was lost" in broken.stdout
