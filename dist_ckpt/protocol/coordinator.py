@@ -165,6 +165,8 @@ class Coordinator:
         lease.take(
             Claim(lease.job_id, self._run_id(views), *branch.line.record()), self.housekeeper.make_room_for_claim
         )
+        if branch.head is None and not any(view.head for view in views):
+            lease.join_earlier_run()
         self._attempts = 0
         self._supersede(register=theirs is not None)
         self._needs_generation = False

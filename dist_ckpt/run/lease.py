@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from dist_ckpt.errors import FencedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.claim import Claim, read_claim
@@ -80,6 +82,13 @@ class Lease:
                 "and damage each other's checkpoints. Make sure that only one does.",
                 run.url,
             )
+
+    def join_earlier_run(self) -> None:
+        """Two first jobs may overlap so that neither saw the other's claim in time. They still make one run."""
+        assert self.held is not None
+        generation, claim = self.held
+        if generation > 1 and (earlier := read_claim(self._run, generation - 1)):
+            self.held = Held(generation, msgspec.structs.replace(claim, run_id=earlier.run_id))
 
     def register(self) -> None:
         """Claim the held generation in the backup too. The caller has checked that it may supersede what is there."""

@@ -11,6 +11,7 @@ from dist_ckpt.events import log
 from dist_ckpt.format.manifest import BestRule
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run.entry import Entry
+from dist_ckpt.run.line import Line
 from dist_ckpt.run.view import RunView, rank_by_metric
 
 
@@ -70,7 +71,14 @@ class Keep(NamedTuple):
         )
 
 
-def surplus(view: RunView, keep: Keep, *, is_full: bool = False, damaged: Collection[CheckpointId] = ()) -> list[Entry]:
+def surplus(
+    view: RunView,
+    keep: Keep,
+    *,
+    is_full: bool = False,
+    damaged: Collection[CheckpointId] = (),
+    seen: Line | None = None,
+) -> list[Entry]:
     """The commits that the policy lets go. On a store that `is_full`, those that take no place do not wait."""
     sound = [entry for entry in view.commits if entry.summary and not (is_full and entry.id in damaged)]
     line = view.line
@@ -90,7 +98,9 @@ def surplus(view: RunView, keep: Keep, *, is_full: bool = False, damaged: Collec
         if entry.summary is not None and entry.summary.run_id != current[0].run_id:
             return False
         if line.is_recorded and not line.has_seen(entry.id, entry.job):
-            return False
+            # It was copied here late. The history that needs the room may have left it behind.
+            is_left_behind = seen and seen.has_seen(entry.id, entry.job) and not seen.competes(entry.id, entry.job)
+            return bool(is_full and is_left_behind and entry.id.step <= current[0].step)
         if entry.summary is not None and line.competes(entry.id, entry.job) and entry.id in kept:
             return False
         if entry.summary is not None and line.includes(entry.id, entry.job):

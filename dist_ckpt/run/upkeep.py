@@ -11,6 +11,7 @@ from dist_ckpt.run import pins
 from dist_ckpt.run.deletion import delete_all, require_firm
 from dist_ckpt.run.entry import Entry, is_deleted
 from dist_ckpt.run.ledger import Ledger
+from dist_ckpt.run.line import Line
 from dist_ckpt.run.retention import Keep, leftovers, surplus
 from dist_ckpt.run.view import RunView, rank_by_metric
 
@@ -24,16 +25,18 @@ def apply_retention(
     *,
     is_full: bool = False,
     damaged: Collection[CheckpointId] = (),
+    seen: Line | None = None,
 ) -> list[Entry]:
     """Delete the surplus, and unfinished folders up to a generation. Returns what is gone.
 
     When the store `is_full`, abandoned checkpoints go early, and so do those that a restore found `damaged`.
+    `seen` is the history of the copy that needs the room.
     """
     view = ledger.view()
-    doomed = surplus(view, keep, is_full=is_full, damaged=damaged)
+    doomed = surplus(view, keep, is_full=is_full, damaged=damaged, seen=seen)
     if doomed and _best_is_gone(ledger, view, doomed):
         view = ledger.view()
-        doomed = surplus(view, keep, is_full=is_full, damaged=damaged)
+        doomed = surplus(view, keep, is_full=is_full, damaged=damaged, seen=seen)
     doomed = [entry for entry in (*doomed, *leftovers(view, last_finished)) if entry.id not in spare]
     if not doomed:
         return []

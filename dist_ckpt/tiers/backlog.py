@@ -33,7 +33,10 @@ class Backlog:
             if twin.summary and twin.job != entry.job and source.line.includes(entry.id, entry.job)
         ]
         self._missing = [
-            entry for entry in source.commits if entry.id not in there or (entry.summary and there[entry.id].is_damaged)
+            entry
+            for entry in source.commits
+            if (entry.id not in there or (entry.summary and there[entry.id].is_damaged))
+            and not (entry.summary and source.head and entry.summary.run_id != source.head.run_id)
         ]
         # A checkpoint that could not be copied must not take a sound one's place among those to keep.
         entries = {**there, **{entry.id: entry for entry in self._missing if entry.id not in failed}}

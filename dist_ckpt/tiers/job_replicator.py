@@ -80,7 +80,8 @@ class JobReplicator(Replicator):
     def tidy(self, spare: CheckpointId | None = None, *, is_full: bool = False) -> None:
         if self._registered is not None and not self._is_stopped():
             spared = [spare] if spare else []
-            apply_retention(self.target, self.keep, self._report, self._registered, spared, is_full=is_full)
+            seen = self.source.view().line
+            apply_retention(self.target, self.keep, self._report, self._registered, spared, is_full=is_full, seen=seen)
 
     def _refresh_target(self) -> None:
         lease, held = self._lease, self._lease.held
@@ -106,6 +107,14 @@ class JobReplicator(Replicator):
         elif not check_fence(self.target.store, self._lease.generation) and self._lease.is_registered:
             self._lease.register()
             self.forget_target()
+        else:
+            self._check_late_copies(checkpoint)
+
+    def _check_late_copies(self, checkpoint: Checkpoint) -> None:
+        """A copier of an earlier generation needs no claim, and may have added to the target since the takeover."""
+        if self.target.newest.generation < checkpoint.summary.generation:
+            self.target.is_stale = True
+            self.compare(self._view_of(checkpoint), self.target.run.view())
 
     def _begin(self, checkpoint: Checkpoint, folder: Store) -> str:
         found, ranks = checkpoint.summary.id, range(checkpoint.summary.world_size)

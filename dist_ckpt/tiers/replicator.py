@@ -137,12 +137,13 @@ class Replicator(ABC):
     def _check_target(self, checkpoint: Checkpoint) -> None:
         """Just before a copy becomes the target's latest: refuse if the target has moved on."""
         if not self._is_behind_target(checkpoint.summary.id):
-            theirs, ours = (
-                self.target.run.view(),
-                RunView(self.source.run.url, self.source.view().ids, [Entry.of(checkpoint)]),
-            )
+            theirs, ours = self.target.run.view(), self._view_of(checkpoint)
             if theirs.tip and theirs.tip.id < checkpoint.summary.id and not may_supersede(ours, theirs.tip):
                 raise diverged(ours, theirs)
+
+    def _view_of(self, checkpoint: Checkpoint) -> RunView:
+        """The source as it was when that was its newest."""
+        return RunView(self.source.run.url, self.source.view().ids, [Entry.of(checkpoint)])
 
     def _is_behind_target(self, found: CheckpointId) -> bool:
         return found <= self.target.newest

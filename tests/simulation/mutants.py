@@ -36,7 +36,13 @@ MUTANTS = {
     "generation above its line": ("run.lease:Lease._next", ", *self._branch.line.generations", ""),
     "renewal after late registration": ("run.lease:Lease.register", "self.needs_renewal = True", "pass"),
     "fence of the backup": ("run.lease:Lease.check", "backup is not None and", "False and"),
+    "one run for two first jobs": ("run.lease:Lease.join_earlier_run", "generation > 1", "False"),
     # Copying.
+    "copy that came after the takeover": (
+        "tiers.job_replicator:JobReplicator._check_late_copies",
+        "self.target.newest.generation < checkpoint.summary.generation",
+        "False",
+    ),
     "unseen work in the backup": (
         "tiers.job_replicator:JobReplicator._refresh_target",
         "if tip is not None and",
@@ -71,6 +77,7 @@ MUTANTS = {
     "committed since the listing": (_DELETE, "MANIFEST in sizes", "False"),
     "sync before deleting files": (_DELETE, "_sync_unless_gone(folder)", "pass"),
     "deleting mark": ("run.pins:pin", 'found in Marks(run).marked("deleting")', "False"),
+    "room in a full backup": ("run.retention:surplus", "is_full and is_left_behind", "False"),
     "room on a full store": ("protocol.housekeeping:Housekeeper.after_failure", "is_full=is_full", "is_full=False"),
 }
 

@@ -6,6 +6,7 @@ import pytest
 
 from dist_ckpt import CheckpointError
 from tests.run import test_doubt as doubt
+from tests.run import test_late_arrivals as late
 from tests.run import test_records as records
 from tests.run import test_stuck as stuck
 from tests.run import test_two_places as places
@@ -70,6 +71,9 @@ TESTS = {
         doubt.test_a_takeover_keeps_the_best_though_the_old_job_saves_once_more,
         {"last_loss": 0.2, "best": 210},
     ),
+    "one run for two first jobs": (late.test_two_first_jobs_that_overlap_make_one_run, {}),
+    "copy that came after the takeover": (late.test_a_job_does_not_supersede_further_work_that_is_copied_in_late, {}),
+    "room in a full backup": (late.test_a_late_copy_that_was_left_behind_does_not_keep_a_backup_full, {}),
     "room on a full store": (
         stuck.test_room_for_one_more_than_keep_last_is_enough,
         {"event": "a rollback", "keep_last": 2},
