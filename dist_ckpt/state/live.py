@@ -60,6 +60,7 @@ class LiveState:
                     raise
                 except Exception as error:
                     raise CheckpointError(f"Getting the state of {adapter.key} raised {error!r}.") from error
+        out.survey.finish()
         return out
 
     def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:

@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dist_ckpt.errors import UnsupportedStateError
 from dist_ckpt.format.layout import Box, Shape, shape_problem
+from dist_ckpt.state.flattening import can_flatten, local_of
 from dist_ckpt.state.tensors import DTYPE_NAMES, is_lazy, new_tensor
 
+_SHOW_INNER_TENSORS = "Store its inner tensors, or give it __tensor_flatten__ and __tensor_unflatten__"
 _Runs = list[tuple[int, int]]  # (start, length) along one dimension
 _Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
 
@@ -51,17 +53,21 @@ def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
     shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor):
         return LocalShard(local, shape, _boxes(shape, (), shape, path))
+    return LocalShard(local, shape, boxes_of(tensor, path))
+
+
+def boxes_of(tensor: DTensor, path: str) -> tuple[ShardBox, ...]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnsupportedStateError(f"{path} is a DTensor with a pending reduction. Call redistribute() on it first.")
     splits = _splits(tensor.device_mesh, tensor.placements)
-    return LocalShard(local, shape, () if splits is None else _boxes(shape, splits, tuple(local.shape), path))
+    return () if splits is None else _boxes(tuple(tensor.shape), splits, tuple(tensor._local_tensor.shape), path)
 
 
 def _check_plain(local: torch.Tensor, path: str) -> None:
     if is_lazy(local):
         problem = "belongs to a lazy module that has not run yet. Run one forward pass first"
     elif type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_memory(local):
-        problem = f"is a {type(local).__name__}, whose data is not plain memory. Store its inner tensors instead"
+        problem = f"is a {type(local).__name__}, whose data is not plain memory. {_SHOW_INNER_TENSORS}"
     elif local.is_meta:
         problem = "is on the meta device. Materialise the model first, for example with to_empty(device=...)"
     elif local.layout != torch.strided or local.is_nested or local.dtype not in DTYPE_NAMES:
@@ -160,7 +166,13 @@ def is_description(description: Any, shape: Shape) -> bool:
 
 def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An empty tensor with the template's shape, device, sharding and memory format."""
-    local = local_shard(template, "The template").local
+    local = local_of(template)
+    if hasattr(local, "__create_chunk_list__"):  # only its class knows its chunks
+        return torch.empty_like(template, dtype=dtype)
+    if can_flatten(template):
+        local = torch.empty_strided(local.shape, local.stride(), dtype=dtype, device=local.device)
+    else:
+        local = local_shard(template, "The template").local
     made = (
         new_tensor(local.shape, dtype, local.device) if local.is_contiguous() else torch.empty_like(local, dtype=dtype)
     )
