@@ -21,8 +21,8 @@ from dist_ckpt.run.commit import ShardReport
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.state.capture import Capture, LiveTensor, Role
+from dist_ckpt.state.reads import ShardRead
 from dist_ckpt.state.sharding import LocalShard, ShardBox
-from dist_ckpt.state.source import ShardRead
 from dist_ckpt.storage import open_store
 from dist_ckpt.transfer.plan import Outline, WritePlan
 

@@ -51,7 +51,7 @@ def _print(found: dict[str, Any]) -> None:
     say(*table(head))
     _section("Objects", [_object_row(one) for one in found["objects"]], right=[2])
     tensors = [
-        (one["name"], one["dtype"], one["shape"], size_text(one["bytes"]), _layout_text(one))
+        (one["name"], one.get("subclass", one["dtype"]), one["shape"], size_text(one["bytes"]), _layout_text(one))
         for one in found["tensors"]
     ]
     _section("Tensors", tensors, right=[3])
