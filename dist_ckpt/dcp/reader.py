@@ -22,8 +22,8 @@ from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.sources.readable import ChunkRead, Readable
 from dist_ckpt.state.copying import boxes_in
+from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.sharding import ShardBox
-from dist_ckpt.state.source import Action, ShardRead
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
 
 

@@ -41,6 +41,25 @@ def ranks_key(owner: str) -> str:
     return f"{owner}/%ranks"
 
 
+def subclass_key(tensor: str) -> str:
+    """For the record of a tensor that is of a subclass."""
+    return f"{tensor}/%subclass"
+
+
+def is_subclass_key(key: str) -> bool:
+    return key.endswith("/%subclass")
+
+
+def part_key(tensor: str, name: str, *, is_own: bool) -> str:
+    """For an inner tensor of a subclass. Those that are always stored per rank have keys of their own."""
+    return join_key(reserved_key(tensor, "rows" if is_own else "parts"), name)
+
+
+def is_inner_key(key: str) -> bool:
+    """Whether it is the record or an inner tensor of a subclass."""
+    return is_subclass_key(key) or "/%parts/" in key or "/%rows/" in key
+
+
 def inner_optimizer_key(optimizer: str, attribute: str) -> str:
     return f"{optimizer}/%inner/{attribute}"
 

@@ -66,7 +66,7 @@ class Checkpoint(Readable):
         rank = tensor.owners[chunk]
         if rank not in self._pieces:
             self._pieces[rank] = _index(self.receipt(rank))
-        placed = self._pieces[rank].get((tensor.key, chunk), [])
+        placed = self._pieces[rank].get((tensor.key, 0 if tensor.is_stacked else chunk), [])
         end = 0
         for _, _, piece in placed:
             if piece.start != end:

@@ -22,6 +22,7 @@ class StoredTensor(NamedTuple):
     shape: Shape
     grid: Grid
     owners: list[int]  # of each chunk
+    is_stacked: bool = False  # each chunk was saved as a whole tensor of its owner
 
     @property
     def size(self) -> int:

@@ -12,6 +12,7 @@ from dist_ckpt.format.keys import (
     dotted,
     is_chosen,
     is_group_key,
+    is_subclass_key,
     is_under,
     owner_of,
     path_of,
@@ -35,7 +36,7 @@ class StateDict(ABC):
                 choices = some(checkpoint.contents.objects, 20)
                 raise UsageError(f"There is no object named {name!r} in {checkpoint.url}. It has: {choices}.")
         keys = (key for key in checkpoint.value_keys() if owner_of(key, checkpoint.contents.objects) in self._objects)
-        self._trees = {key: checkpoint.value(key, rank) for key in keys}
+        self._trees = {key: checkpoint.value(key, rank) for key in keys if not is_subclass_key(key)}
 
     def build(self) -> dict[Any, Any]:
         built: dict[str, Any] = {}
@@ -46,7 +47,7 @@ class StateDict(ABC):
                 raise CorruptCheckpointError(f"The stored object {key!r} is malformed: {error!r}.") from error
         state: dict[Any, Any] = {}
         for key in self._objects:
-            if not any(other != key and is_under(key, other) for other in self._objects):
+            if "/" not in key or owner_of(split_key(key)[0], self._objects) not in self._objects:
                 *folders, name = dict_path(key)
                 place = state
                 for folder in folders:

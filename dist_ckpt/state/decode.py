@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import datetime
+import io
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -26,10 +27,11 @@ def decode(
     objects: Mapping[str, object] | None = None,
     *,
     keep_unknown: bool = False,
+    names_classes: bool = False,
 ) -> Any:
     """With `keep_unknown`, an unregistered type is returned as the plain values it was stored as."""
     try:
-        return _Decoder(key, tensor, objects or {}, keep_unknown).decode(tree)
+        return _Decoder(key, tensor, objects or {}, keep_unknown, names_classes).decode(tree)
     except (CheckpointError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -38,8 +40,14 @@ def decode(
 
 class _Decoder:
     def __init__(
-        self, key: str, tensor: Callable[[Tree], torch.Tensor], objects: Mapping[str, object], keep_unknown: bool
+        self,
+        key: str,
+        tensor: Callable[[Tree], torch.Tensor],
+        objects: Mapping[str, object],
+        keep_unknown: bool,
+        names_classes: bool,
     ) -> None:
+        self._names_classes = names_classes
         self._key, self._tensor, self._objects, self._keep_unknown = key, tensor, objects, keep_unknown
 
     def decode(self, node: Tree) -> Any:
@@ -82,6 +90,12 @@ class _Decoder:
                 return bytes(self._blob(node["data"]))
             case "bytearray":
                 return self._blob(node["data"])
+            case "bytes_io":
+                stream = io.BytesIO(self._blob(node["data"]))
+                stream.seek(node["position"])
+                return stream
+            case "record" if self._names_classes:
+                return self._record(node["module"], node["type"], self.decode(node["value"]))
             case "complex":
                 return complex(*self._items(node))
             case "range":
@@ -140,6 +154,12 @@ class _Decoder:
         array = np.frombuffer(data, dtype) if dtype.itemsize else np.ndarray(node["shape"] or (), dtype)
         return array.reshape(())[()] if node["shape"] is None else array.reshape(node["shape"])
 
+    def _record(self, module: str, name: str, value: Any) -> Any:
+        codec = registry.record_codec(registry.imported_class(module, name))
+        if codec is None:
+            raise StateMismatchError(f"{self._key} holds a {name}. Import {module} before restoring.")
+        return self._rebuilt(codec, value)
+
     def _user(self, name: str, value: Any) -> Any:
         codec = registry.BY_NAME.get(name)
         if codec is None:
@@ -148,7 +168,12 @@ class _Decoder:
             raise StateMismatchError(
                 f"{self._key} holds a {name}. Declare that type with dist_ckpt.register_type before restoring."
             )
+        return self._rebuilt(codec, value)
+
+    def _rebuilt(self, codec: registry.Codec, value: Any) -> Any:
         try:
             return codec.decode(value)
         except Exception as error:
-            raise StateMismatchError(f"{self._key} holds a {name} that could not be rebuilt: {error!r}.") from error
+            raise StateMismatchError(
+                f"{self._key} holds a {codec.name} that could not be rebuilt: {error!r}."
+            ) from error

@@ -7,6 +7,7 @@ import base64
 import datetime
 import decimal
 import fractions
+import io
 import pathlib
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -50,12 +51,19 @@ _TAGS.update((cls, tag) for tag, (cls, _, _) in TEXTUAL.items())
 
 
 class Encoder:
-    """`on_tensor(tensor, key)` stores a dense tensor and returns its node. `objects` are saved elsewhere."""
+    """`on_tensor(tensor, key)` stores a dense tensor and returns its node. `objects` are saved elsewhere.
+
+    With `names_classes`, an enum, a named tuple or a dataclass need not be registered.
+    """
 
     def __init__(
-        self, on_tensor: Callable[[torch.Tensor, str], Tree], objects: Mapping[int, str] | None = None
+        self,
+        on_tensor: Callable[[torch.Tensor, str], Tree],
+        objects: Mapping[int, str] | None = None,
+        *,
+        names_classes: bool = False,
     ) -> None:
-        self._on_tensor = on_tensor
+        self._on_tensor, self._names_classes = on_tensor, names_classes
         self._objects = objects or {}
         self._open: list[int] = []
 
@@ -105,6 +113,10 @@ class Encoder:
             return {TAG: tag, "text": self.encode(TEXTUAL[tag][1](value), key), **fold}
         if cls in (bytes, bytearray):
             return {TAG: cls.__name__, "data": self._blob(value, key)}
+        if cls is io.BytesIO:
+            if value.closed:
+                raise UnsupportedStateError(f"{key} is a BytesIO that has been closed. Leave it open.")
+            return {TAG: "bytes_io", "data": self._blob(value.getvalue(), key), "position": value.tell()}
         if cls is complex:
             return {TAG: "complex", "items": [encode_float(value.real), encode_float(value.imag)]}
         if cls is range:
@@ -119,6 +131,9 @@ class Encoder:
             return self._sparse(value, key)
         if cls is np.ndarray or isinstance(value, np.generic | np.dtype):
             return self._numpy(value, key)
+        if self._names_classes and (codec := registry.record_codec(cls)):
+            fields = self.encode(codec.encode(value), key)
+            return {TAG: "record", "module": cls.__module__, "type": codec.name, "value": fields}
         raise UnsupportedStateError(
             f"{key} is a {cls.__module__}.{cls.__qualname__}, which cannot be saved without pickle. Convert it to "
             "plain values, leave it out, or declare it with dist_ckpt.register_type."

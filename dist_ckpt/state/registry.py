@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -83,6 +84,40 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     """A dataclass's fields, which may be slots, and whatever else was set on it."""
     fields = dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ()
     return {**{field.name: getattr(instance, field.name) for field in fields}, **getattr(instance, "__dict__", {})}
+
+
+def imported_class(module: str, name: str, base: type = object) -> type | None:
+    """A class that the program has defined already. Nothing is imported, and no module's `__getattr__` runs."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    # It was defined inside a function, or it has moved to another module.
+    classes: list[type] = [base]
+    seen: set[int] = set()
+    for cls in classes:
+        children: list[type] = type.__subclasses__(cls)
+        fresh = [one for one in children if id(one) not in seen]
+        seen.update(map(id, fresh))
+        classes += fresh
+    named = [cls for cls in classes if cls.__qualname__ == name]
+    if exact := [cls for cls in named if cls.__module__ == module]:
+        return exact[-1]
+    return named[0] if len(named) == 1 and base is not object else None
+
+
+def record_codec(cls: type | None) -> Codec | None:
+    """For an enum, a named tuple or a dataclass, which can be rebuilt without running its constructor."""
+    if cls is None or hasattr(cls, "__del__"):
+        return None
+    encode, decode = _default_codec(cls)
+    if encode is None or decode is None:
+        return None
+    if issubclass(cls, tuple) and not issubclass(cls, enum.Enum):
+        names = cls._fields  # type: ignore[attr-defined]
+        return Codec(cls.__qualname__, cls, encode, lambda fields: tuple.__new__(cls, [fields[name] for name in names]))
+    return Codec(cls.__qualname__, cls, encode, decode)
 
 
 def _default_codec(cls: Any) -> tuple[Callable[[Any], Any] | None, Callable[[Any], Any] | None]:

@@ -4,39 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import enum
-from collections.abc import Callable, Collection, Container, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import CorruptCheckpointError, StateMismatchError, UnsupportedStateError
-from dist_ckpt.format.keys import is_chosen, is_ranks_key, owner_of, split_key
+from dist_ckpt.format.keys import is_chosen, is_ranks_key, is_subclass_key, owner_of, split_key
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import Readable, StoredTensor
+from dist_ckpt.sources.subclasses import packed_record, record_of
 from dist_ckpt.state import sharding
-from dist_ckpt.state.capture import identity
+from dist_ckpt.state.capture import identity, is_subclass
+from dist_ckpt.state.chunked import is_chunked
 from dist_ckpt.state.decode import decode
+from dist_ckpt.state.flattening import can_flatten, flatten, local_of
+from dist_ckpt.state.memory import Arrangement, Claims, is_ordinary
+from dist_ckpt.state.reads import ShardRead
 from dist_ckpt.state.report import RestoreReport
 from dist_ckpt.state.sharding import LocalShard
+from dist_ckpt.state.subclass_reads import SubclassReads
 from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
+
+_MOST_COMPRESSION = 128  # a packed tensor looks larger than its stored bytes
 
 # Chooses the tensor that a node of a value becomes, and asks the source to fill it.
 Placer = Callable[[Tree, StoredTensor], torch.Tensor]
-
-
-class Action(enum.Enum):
-    LOAD = enum.auto()
-    VERIFY = enum.auto()  # check the stored bytes, and leave the tensor alone
-    COMPARE = enum.auto()  # check that the tensor holds them
-
-
-class ShardRead(NamedTuple):
-    stored: StoredTensor
-    shard: LocalShard
-    action: Action = Action.LOAD
 
 
 class PlannedValue(NamedTuple):
@@ -68,7 +63,7 @@ class Source:
         self.expanded: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # arguments of `write_expanded`, by name
         self._used: set[str] = set()
         self._settled: set[str] = set()
-        self._ties: list[tuple[str, str, list[torch.Tensor]]] = []
+        self._ties: dict[str, list[tuple[str, list[torch.Tensor]]]] = {}
         self.templates = sharding.Templates()
         self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
         self.saved_rank: int | None = None if self.resized else rank
@@ -76,8 +71,10 @@ class Source:
         self._placed: dict[tuple[str, int | None], torch.Tensor] = {}
         self._filled: dict[Hashable, tuple[StoredTensor, torch.Tensor]] = {}
         self._shards: dict[int, tuple[LocalShard, torch.Tensor]] = {}
-        self._spoken_for: set[int] = set()
-        self._taken: dict[int, list[tuple[int, int]]] = {}
+        self._spoken_for: dict[int, torch.Tensor] = {}
+        self._claims = Claims()
+        self._overwritten: set[int] = set()
+        self.subclasses, self.arrangement = SubclassReads(), Arrangement()
 
     def as_rank(self, rank: int) -> Source:
         """A view that reads what `rank` saved, on purpose."""
@@ -102,7 +99,7 @@ class Source:
         objects = self.checkpoint.contents.objects
         unused = {key for key in objects if is_chosen(key, only) and key not in self._used}
         for key in (*self.checkpoint.value_keys(), *self.checkpoint.tensor_keys()):
-            if key in self._used or is_ranks_key(key):
+            if key in self._used or is_ranks_key(key) or is_subclass_key(key):
                 continue
             owner = owner_of(parent := split_key(key)[0], objects)
             kind = objects[owner].kind if owner in objects and owner not in self._settled else None
@@ -129,7 +126,11 @@ class Source:
     def stored(self, key: str) -> StoredTensor:
         self._note(key, self.checkpoint.tensor_sources(key))
         stored = self.checkpoint.tensor(key, self.saved_rank)
-        if stored.size > self.checkpoint.summary.bytes:  # before memory is allocated for it
+        limit = self.checkpoint.summary.bytes
+        if record := packed_record(self.checkpoint, key, self.saved_rank):
+            stored = stored._replace(shape=record.shape, dtype=record.dtype)
+            limit *= _MOST_COMPRESSION * self.checkpoint.summary.world_size
+        if stored.size > limit:  # before memory is allocated for it
             raise CorruptCheckpointError(f"The stored tensor {key!r} has an absurd size: {stored.size} bytes.")
         return stored
 
@@ -140,7 +141,10 @@ class Source:
         self, key: str, tree: Tree, place: Placer | None = None, objects: Mapping[str, object] | None = None
     ) -> PlannedValue:
         tensors: dict[int, torch.Tensor] = {}
-        for node in tensor_nodes(tree):
+        nodes = list(tensor_nodes(tree))
+        if any("memory" in node for node in nodes):  # a tensor before its views, so that it is the one kept in place
+            nodes.sort(key=lambda node: -self.stored(node["key"]).size)
+        for node in nodes:
             if "sharded" in node and not sharding.is_description(node["sharded"], self.stored(node["key"]).shape):
                 raise malformed(key)
             slot = (node["key"], self.saved_rank)
@@ -149,13 +153,20 @@ class Source:
                 tensor = self._placed[slot] = (place or self.new)(node, self.stored(node["key"]))
             elif _is_learned(tensor) and not (node.get("parameter") or node.get("requires_grad")):
                 tensor = tensor.detach()
+            if ("strides" in node or "memory" in node) and tensor.dtype == torch_dtype(self.stored(node["key"]).dtype):
+                is_live = id(self._placed[slot]) in self._overwritten
+                self.arrangement.add(node, self._placed[slot], self.saved_rank, self._placed, live=is_live)
             tensors[id(node)] = tensor
         return PlannedValue(key, tree, tensors, objects)
 
     def overwrite(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         """Ask for a live tensor to be restored in place. The adapter's `build` must call `check_ties`."""
-        shard = self._shard_of(tensor, name)
         self._placed.setdefault((stored.key, self.saved_rank), tensor)
+        self._overwritten.add(id(tensor))
+        if self.subclasses.overwrite(self, name, stored, tensor):
+            self._take(tensor)
+            return tensor
+        shard = self._shard_of(tensor, name)
         if shard.shape != stored.shape:
             self.report.refuse(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.")
         elif shard.local.is_conj() or shard.local.is_neg():
@@ -165,22 +176,32 @@ class Source:
             if earlier is stored:
                 self._take(tensor)
                 if _is_expanded(tensor):
-                    whole = self.fill(stored, new_tensor(stored.shape, tensor.dtype, tensor.device))
+                    whole = self._fill(stored, new_tensor(stored.shape, tensor.dtype, tensor.device))
                     self.expanded.append((name, tensor, whole))
                 else:
                     self.live_reads.append(ShardRead(stored, shard))
             elif earlier.key != stored.key:
-                copies = [self.fill(s, sharding.new_like(tensor, torch_dtype(s.dtype))) for s in (earlier, stored)]
-                self._ties.append((name, earlier.key, copies))
+                copies = [self._fill(s, sharding.new_like(tensor, torch_dtype(s.dtype))) for s in (earlier, stored)]
+                self._ties.setdefault(name, []).append((earlier.key, copies))
         return tensor
 
-    def check_ties(self, names: Container[str]) -> None:
+    def is_first_name(self, name: str, stored: StoredTensor, subclass: torch.Tensor) -> bool:
+        """False if the live tensor is being restored under another name already."""
+        earlier, _ = self._filled.setdefault(identity(subclass, None), (stored, subclass))
+        if earlier.key != stored.key:
+            copies = [self.new({}, one) for one in (earlier, stored)]
+            self._ties.setdefault(name, []).append((earlier.key, copies))
+        return earlier is stored
+
+    def check_ties(self, names: Iterable[str]) -> None:
         """Two stored tensors that go into one live tensor must have turned out to be equal."""
-        for name, first, copies in self._ties:
-            if name in names and not same_bits(*(sharding.local_shard(one, name).local for one in copies)):
-                raise StateMismatchError(
-                    f"{name} and {first} are one tied tensor here, but differ in the checkpoint. Untie them."
-                )
+        for name in names:
+            for first, copies in self._ties.get(name, ()):
+                one, other = (_data_of(copy, name) for copy in copies)
+                if len(one) != len(other) or not all(map(same_bits, one, other)):
+                    raise StateMismatchError(
+                        f"{name} and {first} are one tied tensor here, but differ in the checkpoint. Untie them."
+                    )
 
     def may_cast(self, name: str, saved: torch.dtype, live: torch.dtype) -> bool:
         if saved != live and self.allow_cast:
@@ -191,13 +212,16 @@ class Source:
 
     def reuse(self, node: Tree, stored: StoredTensor, live: torch.Tensor | None) -> torch.Tensor | None:
         """`live`, to be restored in place, if it is just like the stored tensor and nothing else uses its memory."""
+        if live is not None and (is_subclass(live) or record_of(self.checkpoint, stored.key, self.saved_rank)):
+            fits = live.dtype == torch_dtype(stored.dtype) and self.subclasses.fits(self, stored, live)
+            return self.overwrite(stored.key, stored, live) if fits and self._take(live) else None
         if (
             live is not None
             and (tuple(live.shape), live.dtype) == (stored.shape, torch_dtype(stored.dtype))
             and live.requires_grad == bool(node.get("requires_grad"))
             and live.grad_fn is None
             and not (live.is_meta or live.is_conj() or live.is_neg() or live.is_inference() or _is_expanded(live))
-            and self._take(live)
+            and (self._take(live) or self.arrangement.lies_as_saved(node, live, self.saved_rank, self._placed))
         ):
             return self.overwrite(stored.key, stored, live)
         return None
@@ -209,8 +233,12 @@ class Source:
         dtype = dtype or torch_dtype(stored.dtype)
         if like is not None and like.is_meta:
             like = None
+        if like is not None and is_chunked(like) and record_of(self.checkpoint, stored.key, self.saved_rank):
+            return self.overwrite(stored.key, stored, like)  # only a live one knows its chunks
+        if like is not None and is_ordinary(like):
+            self.arrangement.note_own(stored.key, like)
         tensor = None
-        if like is not None and tuple(like.shape) == stored.shape and (isinstance(like, DTensor) or not like.is_cpu):
+        if like is not None and tuple(like.shape) == stored.shape and _decides_layout(like, node):
             tensor = sharding.new_like(like, dtype)
         elif "sharded" in node:
             if isinstance(like, DTensor):
@@ -221,7 +249,7 @@ class Source:
         if tensor is None:
             device = accelerator() if node.get("accelerator") else CPU
             tensor = new_tensor(stored.shape, dtype, device if like is None or like.is_cpu else like.device)
-        self.fill(stored, tensor)
+        tensor = self.fill(stored, tensor)
         if node.get("requires_grad") and not (dtype.is_floating_point or dtype.is_complex):
             raise malformed(stored.key)
         if node.get("parameter"):
@@ -229,7 +257,22 @@ class Source:
         return tensor.requires_grad_() if node.get("requires_grad") else tensor
 
     def fill(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
-        """Ask for a tensor that nothing else can see yet to be filled."""
+        """Ask for a tensor that nothing else can see yet to be filled. A subclass is returned in its place."""
+        subclass = self.subclasses.fill(self, stored, tensor)
+        return self._fill(stored, tensor) if subclass is None else subclass
+
+    def finish_reading(self) -> None:
+        """Complete the new tensors, now that they have their data."""
+        self.arrangement.apply(live=False)
+        for action in self.subclasses.after_reading:
+            action()
+
+    def finish_overwriting(self) -> None:
+        for action in self.subclasses.after_overwriting:
+            action()
+        self.arrangement.apply(live=True)
+
+    def _fill(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
         self.new_reads.append(ShardRead(stored, sharding.local_shard(tensor, stored.key)))
         return tensor
 
@@ -245,21 +288,13 @@ class Source:
 
     def _take(self, tensor: torch.Tensor) -> bool:
         """Note that a live tensor's memory is spoken for. False if some of it already was."""
-        local = self._shard_of(tensor, "A live tensor").local
+        local = None if is_subclass(tensor) else self._shard_of(tensor, "A live tensor").local
+        is_empty = local is not None and not local.numel()
         if id(tensor) in self._spoken_for:
-            return not local.numel()
-        self._spoken_for.add(id(tensor))
+            return is_empty
+        self._spoken_for[id(tensor)] = tensor
         self.templates.add(tensor)
-        if not local.numel():
-            return True
-        start = local.data_ptr()
-        reach = sum((size - 1) * stride for size, stride in zip(local.shape, local.stride(), strict=True))
-        stop = start + (reach + 1) * local.element_size()
-        ranges = self._taken.setdefault(local.untyped_storage().data_ptr(), [])
-        if any(start < other_stop and other_start < stop for other_start, other_stop in ranges):
-            return False
-        ranges.append((start, stop))
-        return True
+        return local is None or is_empty or self._claims.take(local)
 
     def _is_among(self, sources: list[int] | None) -> bool:
         """A view of one rank does not see what only other ranks saved."""
@@ -273,6 +308,17 @@ class Source:
 
 def malformed(key: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"The stored value {key!r} is malformed.")
+
+
+def _decides_layout(like: torch.Tensor, node: Tree) -> bool:
+    """Moments must have their weight's memory format, even if the checkpoint does not say what that was."""
+    has_format = is_ordinary(like) and like.dim() > 3 and not like.is_contiguous() and "sharded" not in node
+    return isinstance(like, DTensor) or not like.is_cpu or has_format
+
+
+def _data_of(tensor: torch.Tensor, name: str) -> list[torch.Tensor]:
+    parts = flatten(local_of(tensor), name).parts.values() if can_flatten(tensor) else [tensor]
+    return [sharding.local_shard(part, name).local for part in parts]
 
 
 def _is_learned(tensor: torch.Tensor) -> bool:

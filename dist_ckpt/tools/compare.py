@@ -14,10 +14,22 @@ import numpy as np
 from dist_ckpt.events import Meter
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
-from dist_ckpt.format.keys import GLOBAL_RNG, is_chosen, is_ranks_key, is_under, join_key, owner_of, state_key
+from dist_ckpt.format.keys import (
+    GLOBAL_RNG,
+    is_chosen,
+    is_inner_key,
+    is_ranks_key,
+    is_subclass_key,
+    is_under,
+    join_key,
+    owner_of,
+    split_key,
+    state_key,
+)
+from dist_ckpt.format.subclass import resized
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.run.provenance import config_changes
-from dist_ckpt.sources import contents
+from dist_ckpt.sources import contents, subclasses
 from dist_ckpt.sources.boxes import as_numbers, read_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
@@ -87,17 +99,19 @@ def compare(a: Checkpoint, b: Checkpoint, only: Collection[str], meter: Meter) -
 
 def _per_rank_keys(checkpoint: Checkpoint) -> set[str]:
     stored = checkpoint.contents
-    referring = (
-        key
-        for key, tree in stored.values.items()
-        if any(node["key"] in stored.per_rank_tensors for node in tensor_nodes(tree))
-    )
-    return {*stored.per_rank_tensors, *stored.per_rank_values, *referring}
+    tensors = set(stored.per_rank_tensors)
+    for name in filter(is_subclass_key, checkpoint.value_keys()):
+        record = subclasses.packed_record(checkpoint, key := split_key(name)[0])
+        if record is not None and record.boxes is None:  # shards differ between ranks, but make up one tensor
+            parts = (node["key"] in stored.per_rank_tensors for node in record.parts.values())
+            tensors.update([key] if name in stored.per_rank_values or any(parts) else [])
+    referring = (key for key, tree in stored.values.items() if any(n["key"] in tensors for n in tensor_nodes(tree)))
+    return {*tensors, *stored.per_rank_values, *referring}
 
 
 def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
     """Values, and the tensors that are not inside a value."""
-    values = [key for key in checkpoint.value_keys() if not is_ranks_key(key)]
+    values = [key for key in checkpoint.value_keys() if not (is_ranks_key(key) or is_inner_key(key))]
     inner = {
         node["key"]
         for key in values
@@ -105,7 +119,7 @@ def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
         for node in tensor_nodes(checkpoint.value(key, rank))
         if is_under(node["key"], key)
     }
-    keys = [*values, *(key for key in checkpoint.tensor_keys() if key not in inner)]
+    keys = [*values, *(key for key in checkpoint.tensor_keys() if not (key in inner or is_inner_key(key)))]
     return [key for key in keys if is_chosen(key, only or None) or any(is_under(name, key) for name in only)]
 
 
@@ -115,12 +129,25 @@ def _named(
     named: dict[str, StoredTensor | Tree] = {}
     for key in keys:
         if not contents.is_value(checkpoint, key):
-            named[key] = checkpoint.tensor(key, rank)
+            named.update(_tensor(checkpoint, key, key, rank))
             continue
         for path, leaf in contents.leaves(_what_counts(checkpoint, key, checkpoint.value(key, rank))):
             name = functools.reduce(join_key, path, key)
-            named[name] = checkpoint.tensor(leaf["key"], rank) if tag_of(leaf) == "tensor" else leaf
+            named.update(_tensor(checkpoint, name, leaf["key"], rank) if tag_of(leaf) == "tensor" else {name: leaf})
     return {name: leaf for name, leaf in named.items() if is_chosen(name, only or None)}
+
+
+def _tensor(checkpoint: Checkpoint, name: str, key: str, rank: int | None) -> dict[str, StoredTensor | Tree]:
+    """A packed subclass counts as its class, its context and its inner tensors."""
+    record, parts = subclasses.packed_record(checkpoint, key, rank), subclasses.data_of(checkpoint, key, rank)
+    if record is None or parts is None:
+        return {name: checkpoint.tensor(key, rank)}
+    shards = subclasses.saved_shards(checkpoint, key, rank)
+    forms = [form for one in shards if (form := resized(one.record.form, record.shape))]
+    contexts = [[leaf for _, leaf in contents.leaves(form.context)] for form in forms]
+    distinct = dict.fromkeys(", ".join(map(contents.value_text, context)) for context in contexts)
+    described = f"{record.type} {record.dtype}{list(record.shape)} {' | '.join(distinct)}"
+    return {name: described, **{join_key(name, part): one for part, one in parts.items()}}
 
 
 def _what_counts(checkpoint: Checkpoint, key: str, tree: Tree) -> Tree:

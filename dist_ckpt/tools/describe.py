@@ -10,7 +10,7 @@ import msgspec
 
 from dist_ckpt.format.keys import is_chosen, owner_of
 from dist_ckpt.format.tree import tag_of
-from dist_ckpt.sources import contents
+from dist_ckpt.sources import contents, subclasses
 from dist_ckpt.sources.checkpoint import Checkpoint
 
 
@@ -45,10 +45,12 @@ def describe(checkpoint: Checkpoint, only: Collection[str] = ()) -> dict[str, An
 
 def _tensor(checkpoint: Checkpoint, key: str) -> dict[str, Any]:
     tensor, sources = checkpoint.tensor(key), checkpoint.tensor_sources(key)
+    record = subclasses.record_of(checkpoint, key)
     return {
         "name": key,
+        **({"subclass": record.type} if record else {}),
         "dtype": tensor.dtype,
-        "shape": list(tensor.shape),
+        "shape": list(record.shape if record else tensor.shape),
         "bytes": tensor.size,
         "chunks": [len(edges) - 1 for edges in tensor.grid.edges],
         "ranks": _spans(set(sources or tensor.owners) - {-1}),

@@ -10,7 +10,8 @@ from dist_ckpt.dcp.reader import read_tensors
 from dist_ckpt.errors import StorageError
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.state.copying import synchronize
-from dist_ckpt.state.source import Action, ShardRead, Source
+from dist_ckpt.state.reads import Action, ShardRead
+from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, torch_dtype
 from dist_ckpt.transfer.host import copy_all, ranks_on_this_host, spare_host_bytes
 from dist_ckpt.transfer.snapshot import Snapshot

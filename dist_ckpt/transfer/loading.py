@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dist_ckpt.dcp.reader import read_tensors
-from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
+from dist_ckpt.errors import StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
 from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key
 from dist_ckpt.format.manifest import Metric
@@ -19,8 +18,9 @@ from dist_ckpt.sources.readable import Readable
 from dist_ckpt.state import rng
 from dist_ckpt.state.live import LiveState
 from dist_ckpt.state.report import RestoreReport
-from dist_ckpt.state.source import Action, ShardRead, Source
+from dist_ckpt.state.source import Source
 from dist_ckpt.transfer.intake import Intake
+from dist_ckpt.transfer.read_back import read_back
 from dist_ckpt.transfer.snapshot import Snapshot
 
 
@@ -143,28 +143,20 @@ class LiveLoader(Loader):
 
     def build(self) -> None:
         with rng.keep_global_rng():
+            self._source.finish_reading()
             self._live.build(self._source)
 
     def overwrite(self) -> None:
         assert self._intake is not None
         self._intake.overwrite_live()
+        self._source.finish_overwriting()
         self.bytes_read = self._intake.bytes_read
 
     def apply(self) -> None:
         self._live.apply(self._source)
 
     def read_back(self) -> None:
-        """Compare what the objects now report with the stored bits."""
-        source = self._source
-        asked = {read.stored.key: read.stored for read in (*source.new_reads, *source.live_reads)}
-        reads = [
-            ShardRead(asked[key], tensor.shard, Action.COMPARE)
-            for key, tensor in LiveState(self._state).capture().tensors.items()
-            if key in asked and not source.is_settled(key)
-        ]
-        if wrong := [read.stored.key for read in reads if read.stored.shape != read.shard.shape]:
-            raise CheckpointError(f"{some(wrong)} does not have the stored shape after the restore.")
-        read_tensors(source.checkpoint, reads)
+        read_back(self._source, LiveState(self._state).capture())
 
     def covers(self, checkpoint: Readable) -> bool:
         return all(is_chosen(key, self._options.only) for key in checkpoint.contents.objects)

@@ -34,8 +34,11 @@ from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
+from dist_ckpt.sources.subclasses import packed_record
+from dist_ckpt.state.probing import plain_values
+from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.sharding import LocalShard, ShardBox
-from dist_ckpt.state.source import Action, ShardRead, Source, built
+from dist_ckpt.state.source import Source, built
 from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
 from dist_ckpt.storage import Location
 from dist_ckpt.storage.buffers import MIB
@@ -144,6 +147,10 @@ class _Load:
             if not item.is_tensor:
                 return BytesStorageMetadata()
             stored = self.checkpoint.tensor(item.key, self._saved_rank)
+            if record := packed_record(self.checkpoint, item.key, self._saved_rank):  # refused if it is asked for
+                stored = stored._replace(
+                    shape=record.shape, grid=Grid.covering(record.shape, [Box.whole(record.shape)])
+                )
             properties = TensorProperties(torch_dtype(stored.dtype))
             return TensorStorageMetadata(properties, torch.Size(stored.shape), chunks(stored.grid))
 
@@ -155,6 +162,9 @@ class _Load:
         if self._saved_rank is None:
             self._check_resize(items)
         values, tensors = _by_type(items)
+        keys = dict.fromkeys(self._items[item.storage_index.fqn].key for item in tensors)
+        if packed := [key for key in keys if packed_record(self.checkpoint, key, self._saved_rank)]:
+            raise StateMismatchError(f"{some(packed)} is of a tensor subclass. Restore it with a Checkpointer.")
         self._fetched = self._read_values(values)
         if sum(map(self._size, tensors)) <= spare_host_bytes() / 2:
             self._fetched.update(self._read_tensors(tensors, Action.LOAD))
@@ -168,12 +178,12 @@ class _Load:
         for batch in self._batches(tensors):
             fetched.update(self._read_tensors([item for item in batch if item not in fetched], Action.LOAD))
             for item in batch:
-                target = planner.resolve_tensor(item).detach()
+                target = plain_values(resolved := planner.resolve_tensor(item), item.dest_index.fqn).detach()
                 if target.shape != item.lengths:
                     raise StateMismatchError(f"The planner gave {item.dest_index.fqn} another shape than it asked for.")
                 with torch.inference_mode(target.is_inference()):
                     copy_into(target, fetched.pop(item))
-                planner.commit_tensor(item, target)
+                planner.commit_tensor(item, resolved.detach())
         for item in values:
             planner.load_bytes(item, io.BytesIO(fetched[item]))
 
@@ -225,8 +235,11 @@ class _Load:
         source = Source(self.checkpoint, self._saved_rank or 0, self.checkpoint.summary.world_size, allow_cast=False)
         names = {item: item.storage_index.fqn for item in items}
         planned = {item: source.subtree(name, self._items[name].tree) for item, name in names.items()}
+        if source.report.problems:
+            raise StateMismatchError(source.report.problems[0])
         if source.new_reads:
             read_tensors(self.checkpoint, source.new_reads)
+        source.finish_reading()
         return {item: _pack(built(value)) for item, value in planned.items()}
 
 

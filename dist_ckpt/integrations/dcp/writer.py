@@ -17,7 +17,7 @@ from dist_ckpt.dcp.calls import finished
 from dist_ckpt.dcp.writer import ShardWriter, box_of
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, UsageError, require_int
 from dist_ckpt.events import Event, Reporter
-from dist_ckpt.format.keys import DCP_INDEX
+from dist_ckpt.format.keys import DCP_INDEX, is_subclass_key, split_key
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import tensor_nodes
@@ -31,6 +31,7 @@ from dist_ckpt.run.commit import Attempt
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
+from dist_ckpt.state.probing import plain_values
 from dist_ckpt.state.sharding import local_shard
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Location
@@ -148,6 +149,7 @@ class StorageWriter(dcp.StorageWriter):
             else:
                 local, box = _checked(data, item), box_of(item.tensor_data)
                 parts += [(chunk, part_of(local, chunk.box.within(box))) for chunk in chunks]
+        values.survey.finish()
         inner = _inner_chunks(values)
         shapes = {key: (tensor.dtype, tensor.shard.shape) for key, tensor in values.tensors.items()}
         chunks, tensors = [chunk for chunk, _ in parts + inner], [tensor for _, tensor in parts + inner]
@@ -180,7 +182,7 @@ def _unpack(data: Any, name: str) -> Any:
 
 def _checked(data: Any, item: WriteItem) -> torch.Tensor:
     assert item.tensor_data is not None
-    local = local_shard(data, item.index.fqn).local
+    local = local_shard(plain_values(data, item.index.fqn), item.index.fqn).local
     planned = item.tensor_data.properties.dtype, box_of(item.tensor_data)
     if local.dtype != planned[0] or (tuple(local.shape) != planned[1].sizes and (local.numel() or planned[1].elements)):
         raise StateMismatchError(
@@ -192,7 +194,9 @@ def _checked(data: Any, item: WriteItem) -> torch.Tensor:
 
 def _inner_chunks(values: Capture) -> list[tuple[Chunk, torch.Tensor]]:
     """The tensors that DCP does not look for, such as those in a tuple."""
-    for value in values.values.values():
+    for key, value in values.values.items():
+        if is_subclass_key(key):
+            raise UnsupportedStateError(f"{split_key(key)[0]} is a tensor subclass inside a value. Use a Checkpointer.")
         for node in tensor_nodes(value.tree):
             if "sharded" in node:
                 raise UnsupportedStateError(

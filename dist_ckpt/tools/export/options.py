@@ -9,6 +9,8 @@ from pathlib import Path
 from dist_ckpt.errors import UsageError, some
 from dist_ckpt.events import log
 from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.readable import StoredTensor
+from dist_ckpt.sources.subclasses import data_of
 
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
@@ -24,6 +26,13 @@ class ExportOptions:
     def dtype_for(self, stored: str) -> str:
         """Integers, and the floats of quantized weights, are never cast."""
         return self.dtype if self.dtype and stored in CASTABLE else stored
+
+    def inner_tensors(self, checkpoint: Checkpoint, keys: Iterable[str]) -> dict[str, dict[str, StoredTensor]]:
+        """For those of `keys` that are packed subclasses. An export has no class to rebuild them with."""
+        found = {key: parts for key in keys if (parts := data_of(checkpoint, key, self.rank)) is not None}
+        if found:
+            log.warning("These are tensor subclasses, and are exported as their inner tensors: %s.", some(found))
+        return found
 
     def check_rank(self, checkpoint: Checkpoint, keys: Iterable[str]) -> None:
         """Say so if some of `keys` differ between ranks, since an export holds one rank's copy."""

@@ -24,14 +24,17 @@ class PlainState(StateDict):
         super().__init__(checkpoint, options.rank, options.only, by_name=by_name)
         self.tensors = self._read_tensors(checkpoint, options, meter)
 
-    def _read_tensors(self, checkpoint: Checkpoint, options: ExportOptions, meter: Meter) -> dict[str, torch.Tensor]:
+    def _read_tensors(self, checkpoint: Checkpoint, options: ExportOptions, meter: Meter) -> dict[str, Any]:
         modules = [key for key, entry in self._objects.items() if entry.kind == "module"]
         entries = [key for module in modules for key in contents.module_entries(checkpoint, module).values()]
         weights = [key for key in entries if key not in self._trees]
         weights += [self._trees[key]["key"] for key in entries if tag_of(self._trees.get(key)) == "tensor"]
         keys = dict.fromkeys([*weights, *(node["key"] for node in tensor_nodes(list(self._trees.values())))])
         options.check_rank(checkpoint, [*keys, *self._trees])
-        stored, cast = [checkpoint.tensor(key, options.rank) for key in keys], set(weights)
+        packed = options.inner_tensors(checkpoint, keys)
+        keys, cast = {key: None for key in keys if key not in packed}, set(weights) - packed.keys()
+        stored = [checkpoint.tensor(key, options.rank) for key in keys]
+        stored += [part for parts in packed.values() for part in parts.values()]
         dtypes = [options.dtype_for(one.dtype) if one.key in cast else one.dtype for one in stored]
         tensors = [new_tensor(one.shape, torch_dtype(dtype), CPU) for one, dtype in zip(stored, dtypes, strict=True)]
         unfilled = [memory_of(tensor) for tensor in tensors]
@@ -41,7 +44,9 @@ class PlainState(StateDict):
                 copy_bytes(unfilled[index][: len(part)], part)
                 unfilled[index] = unfilled[index][len(part) :]
                 progress(len(data))
-        return dict(zip(keys, tensors, strict=True))
+        rest = iter(tensors)
+        plain: dict[str, Any] = {key: next(rest) for key in keys}
+        return plain | {key: {name: next(rest) for name in parts} for key, parts in packed.items()}
 
     def _decode(self, key: str, tree: Tree, objects: dict[str, Any] | None = None) -> Any:
         return decode(tree, key, lambda node: self.tensors[node["key"]], objects, keep_unknown=True)

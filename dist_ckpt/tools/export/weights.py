@@ -22,13 +22,27 @@ from dist_ckpt.tools.export.options import Exported, ExportOptions
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FILES = r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors|model\.safetensors\.index\.json"
-_HEADER_NAMES = {**SAFETENSORS_NAMES, "complex64": "C64"}
+_PAIRS = "float4_e2m1fn_x2"  # torch counts pairs of numbers, and safetensors counts numbers
+# Shard files do without these, which older releases of safetensors lack.
+_HEADER_NAMES = {
+    **SAFETENSORS_NAMES,
+    "complex64": "C64",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    _PAIRS: "F4",
+}
 
 
 class _Weight(NamedTuple):
     name: str
     stored: StoredTensor
     dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        return (*shape[:-1], 2 * shape[-1]) if self.dtype == _PAIRS else shape
 
     @property
     def size(self) -> int:
@@ -41,16 +55,22 @@ def export_weights(
     destination = Destination(options.out, _FILES, (_SINGLE, _INDEX), overwrite=options.overwrite)
     keys = _tensor_keys(checkpoint, _model_name(checkpoint, options.only), options.rank)
     options.check_rank(checkpoint, keys.values())
-    weights, tied = [], {}
+    packed = options.inner_tensors(checkpoint, keys.values())
+    weights: list[_Weight] = []
+    tied = {}
     first_names: dict[str, str] = {}
     for name, key in keys.items():
         if first_names.setdefault(key, name) != name and not copy_tied:
             tied[name] = first_names[key]
             continue
-        stored = checkpoint.tensor(key, options.rank)
-        if stored.dtype not in _HEADER_NAMES or name == "__metadata__":
-            raise UsageError(f"safetensors cannot hold {name} ({stored.dtype}). Export with --format torch.")
-        weights.append(_Weight(name, stored, options.dtype_for(stored.dtype)))
+        if key in packed:
+            weights += [_Weight(f"{name}.{part}", stored, stored.dtype) for part, stored in packed[key].items()]
+        else:
+            stored = checkpoint.tensor(key, options.rank)
+            weights.append(_Weight(name, stored, options.dtype_for(stored.dtype)))
+    for name, stored, dtype in weights:
+        if dtype not in _HEADER_NAMES or name == "__metadata__" or (dtype == _PAIRS and not stored.shape):
+            raise UsageError(f"safetensors cannot hold {name} ({dtype}). Export with --format torch.")
     shards, metadata = _shards(weights, max_shard_bytes), _metadata(checkpoint, tied)
     with destination.staging() as stage, meter("Exporting", sum(one.stored.size for one in weights)) as progress:
         for file_name, shard in shards.items():
@@ -135,7 +155,7 @@ def _write(
 ) -> None:
     # Wide elements first, so that every tensor is aligned.
     weights = sorted(weights, key=lambda weight: -ITEM_SIZES[weight.dtype])
-    entries = ((one.name, _HEADER_NAMES[one.dtype], one.stored.shape, one.size) for one in weights)
+    entries = ((one.name, _HEADER_NAMES[one.dtype], one.shape, one.size) for one in weights)
     with open(path, "wb") as file:
         file.write(safetensors_header(entries, metadata))
         for index, stored, data in read_boxes(checkpoint, (weight.stored for weight in weights)):
