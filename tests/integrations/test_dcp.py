@@ -312,7 +312,7 @@ def test_refusals_say_why_and_lose_nothing(run, tmp_path):
         """DCP caches by class name."""
 
     save(run, tiny_state(1))
-    assert "register_type" in str(failure(save, run, {"stream": io.BytesIO(b"x")}))
+    assert "register_type" in str(failure(save, run, {"stream": io.StringIO("x")}))
     assert "meta device" in str(failure(save, run, {"w": torch.ones(1, device="meta")}))
     assert "one checkpoint" in str(failure(save, folder_of(run, 1).url, tiny_state()))
     for _ in range(2):

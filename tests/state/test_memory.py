@@ -6,9 +6,11 @@ import sys
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from dist_ckpt import CheckpointError
+from dist_ckpt.integrations.dcp import StorageReader, StorageWriter
 from tests.state.jobs import assert_resumes, restore, save
 from tests.support.commands import dist_ckpt
 
@@ -181,6 +183,12 @@ def test_a_byte_stream_keeps_its_position(tmp_path, size):
     save(tmp_path, {"it": {"stream": stream}})
     restore(tmp_path, {"it": (it := {})})
     assert (it["stream"].getvalue(), it["stream"].tell(), stream.tell()) == (b"x" * size, 3, 3)
+
+
+def test_a_byte_stream_passes_through_dcp(tmp_path):
+    dcp.save({"it": {"stream": io.BytesIO(b"saved")}}, storage_writer=StorageWriter(tmp_path))
+    dcp.load(state := {"it": {"stream": io.BytesIO()}}, storage_reader=StorageReader(tmp_path))
+    assert state["it"]["stream"].getvalue() == b"saved"
 
 
 def test_exports_have_every_dtype_of_safetensors(tmp_path):
