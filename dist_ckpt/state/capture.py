@@ -24,6 +24,8 @@ class Role(enum.IntEnum):
     SHARED = 0  # shards or replicas of one thing; replicas must be equal
     LOOSE = 1  # stored once if equal, and per rank if not
     PRIVATE = 2  # always per rank
+    ALIKE = 3  # probably replicas: compared like SHARED ones, but stored per rank if they differ
+    SPARE = 4  # a restored copy that this rank has not changed; left out if another rank has changed its own
 
 
 class LiveTensor(NamedTuple):
