@@ -106,6 +106,7 @@ class ObjectEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     type: str = ""  # set where another class could not use this state
     private: bool = False  # declared as PerRank
+    holds: tuple[tuple[str, str, str], ...] = ()  # the kind, attribute path and class of what a wrapper saved
 
 
 class TensorEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
