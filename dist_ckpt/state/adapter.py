@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -28,6 +28,15 @@ class Adapter(ABC):
 
     def entry(self) -> ObjectEntry:
         return ObjectEntry(self.kind)
+
+    def specialized(self, saved: ObjectEntry | None) -> Adapter:
+        """The adapter to use for this save, or for restoring `saved`, where only the state dict's form can tell."""
+        return self
+
+    @property
+    def held(self) -> Mapping[str, Any]:
+        """The modules, optimizers and schedulers that the object refers to, if it may be a wrapper of them."""
+        return {}
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that this object restores in place, by which an optimizer can name its parameters."""
@@ -73,7 +82,7 @@ def children(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 def leaves(value: Any, key: str, path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """What lies inside nested plain containers. Cycles and great depth are left for the encoder to refuse."""
-    if not isinstance(value, dict | list | tuple | deque) or (path and is_stateful(value)):
+    if not isinstance(value, dict | list | tuple | deque) or (path and (is_stateful(value) or is_by_parameter(value))):
         yield key, value
     elif id(value) not in path and len(path) <= MAX_VALUE_DEPTH:
         for inner_key, child in children(value, key):
@@ -86,6 +95,16 @@ def dense_tensors(value: Any, key: str) -> dict[str, torch.Tensor]:
         for name, leaf in leaves(value, key)
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
     }
+
+
+def is_by_parameter(value: Any) -> bool:
+    """Whether it is a dict of optimizers or the like, keyed by parameters or by layers that print alike."""
+    first = next(iter(value), None) if isinstance(value, dict) and not is_stateful(value) else None
+    has_twin_layers = isinstance(first, torch.nn.Module) and len(set(map(ascii, value))) < len(value)
+    if not (isinstance(first, torch.Tensor) or has_twin_layers):
+        return False
+    parts = (part for one in value.values() for part in (one if isinstance(one, list | tuple) else [one]))
+    return all(map(is_stateful, parts))
 
 
 def is_stateful(value: Any) -> bool:

@@ -10,13 +10,18 @@ import torch
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
 from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
 from dist_ckpt.state import loaders, registry, rng, stateful
-from dist_ckpt.state.adapter import Adapter, children, is_stateful, leaves
+from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.held import class_mismatch
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
+from dist_ckpt.state.ownership import note_restored
 from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
 from dist_ckpt.state.plain import FolderAdapter, PlainAdapter, content_of, is_plain
+from dist_ckpt.state.replicas import mark_replicas
+from dist_ckpt.state.saved_groups import SavedGroups
 from dist_ckpt.state.source import Source, write_expanded
+from dist_ckpt.state.wrapper import WrapperAdapter
 
 
 def _is_a(*types: type) -> Callable[[Any], bool]:
@@ -31,7 +36,7 @@ _ADAPTERS: list[tuple[Callable[[Any], bool], Callable[[str, Any], Adapter]]] = [
     (_is_a(stateful.DataPosition), stateful.DataAdapter),
     (_is_a(*rng.GENERATOR_TYPES), lambda key, obj: rng.StreamAdapter(key, rng.stream_of(obj))),
     (loaders.is_loader, loaders.adapter_of),
-    (is_stateful, stateful.StatefulAdapter),
+    (is_stateful, WrapperAdapter),
 ]
 
 
@@ -42,10 +47,11 @@ class LiveState:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
             raise UsageError('The state must be a dict from names to objects, such as {"model": model}.')
         found = [adapter for name, obj in state.items() for adapter in _adapters(join_key("", name), obj)]
-        self.adapters = sorted(found, key=lambda adapter: (_inner(adapter).order, adapter.key))
+        self.adapters = _in_order(_named_after_parameters(found))
 
     def capture(self) -> Capture:
         out = Capture()
+        shared: list[Adapter] = []
         with rng.keep_global_rng():  # a state_dict() may draw from it
             for key, stream in rng.global_streams().items():
                 rng.StreamAdapter(key, stream).capture(out)
@@ -53,13 +59,17 @@ class LiveState:
             for adapter in self.adapters:
                 if isinstance(_inner(adapter), FolderAdapter):
                     continue
-                out.objects[adapter.key] = adapter.entry()
                 try:
+                    adapter = adapter.specialized(None)
                     adapter.capture(out)
                 except CheckpointError:
                     raise
                 except Exception as error:
                     raise CheckpointError(f"Getting the state of {adapter.key} raised {error!r}.") from error
+                out.objects[adapter.key] = adapter.entry()
+                if not isinstance(adapter, PerRankAdapter):
+                    shared.append(adapter)
+            mark_replicas(out, [adapter.obj for adapter in shared], _held(shared))
         return out
 
     def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:
@@ -69,11 +79,15 @@ class LiveState:
         streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.RandomStream)}
         return {key: (rng.token_of(stream), data) for key, stream in {**streams, **rng.global_streams()}.items()}
 
-    def plan(self, source: Source, only: Collection[str] | None, with_rng: bool) -> None:
+    def plan(self, source: Source, only: Collection[str] | None, with_rng: bool, *, add_groups: bool = True) -> None:
         """Check every chosen object, and ask for its data."""
         self._chosen: list[Adapter] = []
         self._global_streams: list[Adapter] = []
-        self._name_parameters()
+        parameters = self._name_parameters()
+        groups = SavedGroups(source.checkpoint, parameters if add_groups else {})
+        for adapter in map(_inner, self.adapters):
+            if isinstance(adapter, OptimizerAdapter | stateful.SchedulerAdapter):
+                adapter.saved_groups = groups
         for adapter in self.adapters:
             if isinstance(_inner(adapter), ModuleAdapter):
                 for _, tensor in adapter.named_tensors():
@@ -81,17 +95,23 @@ class LiveState:
         for adapter in self.adapters:
             if not is_chosen(adapter.key, only):
                 continue
-            saved, live = source.entry(adapter.key), adapter.entry()
+            saved = source.entry(adapter.key)
             if saved is None:
                 if not isinstance(_inner(adapter), FolderAdapter):
                     source.report.note_missing(adapter.key)
                 continue
+            adapter = adapter.specialized(saved)
+            live = adapter.entry()
             if (saved.kind, saved.type) != (live.kind, live.type):
                 source.settle(adapter.key)
                 source.report.refuse(
                     f"{adapter.key} is {saved.type or saved.kind} in the checkpoint and {live.type or live.kind} "
                     "here. Build it as it was, or leave it out with only=."
                 )
+                continue
+            if problem := class_mismatch(adapter.key, saved, adapter.held):
+                source.settle(adapter.key)
+                source.report.refuse(problem)
                 continue
             if saved.private and not live.private:
                 adapter = PerRankAdapter(adapter, None)
@@ -114,18 +134,25 @@ class LiveState:
                 _load(key, write_expanded, live, whole)
             for adapter in self._chosen:
                 _load(adapter.key, adapter.apply)
+        for one in (*(adapter.obj for adapter in self._chosen), *_held(self._chosen)) if source.world_size > 1 else ():
+            if isinstance(one, torch.optim.Optimizer):
+                note_restored(one)
         for adapter in self._global_streams:  # last, since loading an object may draw from them
             _load(adapter.key, adapter.apply)
 
-    def _name_parameters(self) -> None:
+    def _name_parameters(self) -> dict[str, torch.Tensor]:
+        """Returns the tensors that an optimizer could have, by key."""
         names: dict[int, ParameterName] = {}
+        tensors: dict[str, torch.Tensor] = {}
         for adapter in self.adapters:
             role = Role.SHARED if isinstance(adapter, ModuleAdapter) else Role.LOOSE
             for key, tensor in adapter.named_tensors():
                 names.setdefault(id(tensor), ParameterName(key, role, is_stored=True))
+                tensors[names[id(tensor)].name] = tensor
         for adapter in map(_inner, self.adapters):
             if isinstance(adapter, OptimizerAdapter):
                 adapter.known_parameters = names
+        return tensors
 
 
 def _load(key: str, action: Callable[..., None], *arguments: object) -> None:
@@ -139,9 +166,34 @@ def _inner(adapter: Adapter) -> Adapter:
     return adapter.inner if isinstance(adapter, PerRankAdapter) else adapter
 
 
+def _held(adapters: list[Adapter]) -> list[Any]:
+    return list({id(one): one for adapter in adapters for one in adapter.held.values()}.values())
+
+
+def _named_after_parameters(found: list[Adapter]) -> list[Adapter]:
+    """Opens the dicts that are keyed by parameters. Each object is named after its parameter, or else by its place."""
+    waiting = [adapter for adapter in found if is_by_parameter(adapter.obj) and isinstance(_inner(adapter), PlainAdapter)]
+    if not waiting:
+        return found
+    found = [adapter for adapter in found if adapter not in waiting]
+    names: dict[int, str] = {}
+    for adapter in _in_order(found):
+        for key, tensor in adapter.named_tensors():
+            names.setdefault(id(tensor), key)
+    for adapter in waiting:
+        content = {names.get(id(one), place): value for place, (one, value) in enumerate(adapter.obj.items())}
+        opened = list(_container_adapters(adapter.key, content, is_saved=type(_inner(adapter)) is PlainAdapter))
+        found += [PerRankAdapter(one, adapter.rule) for one in opened] if isinstance(adapter, PerRankAdapter) else opened
+    return found
+
+
+def _in_order(adapters: list[Adapter]) -> list[Adapter]:
+    return sorted(adapters, key=lambda adapter: (_inner(adapter).order, adapter.key))
+
+
 def _is_object(value: Any) -> bool:
     """Whether a value inside a container is an object in its own right."""
-    is_known = isinstance(value, (PerRank, *rng.GENERATOR_TYPES)) or is_stateful(value)
+    is_known = isinstance(value, (PerRank, *rng.GENERATOR_TYPES)) or is_stateful(value) or is_by_parameter(value)
     return is_known and type(value) not in registry.BY_TYPE
 
 
@@ -153,16 +205,20 @@ def _adapters(key: str, obj: Any) -> Iterator[Adapter]:
         yield make(key, obj)
         for name, hidden in hidden_optimizers(obj) if make is OptimizerAdapter else ():
             yield from _adapters(inner_optimizer_key(key, name), hidden)
+    elif is_by_parameter(obj):
+        yield FolderAdapter(key, obj)  # opened once the parameters have names
     else:
         yield from _container_adapters(key, obj)
 
 
-def _container_adapters(key: str, obj: Any) -> Iterator[Adapter]:
+def _container_adapters(key: str, obj: Any, *, is_saved: bool = False) -> Iterator[Adapter]:
+    """`is_saved` says that a saved container refers to this one, which must then be saved too."""
     content = content_of(obj)
     inner = {name: leaf for name, leaf in leaves(content, key) if _is_object(leaf)}
+    is_folder = inner and not is_saved and sum(name in inner for name, _ in children(content, key)) == len(content)
     for name, leaf in inner.items():
-        yield from _adapters(name, leaf)
-    if inner and sum(name in inner for name, _ in children(content, key)) == len(content):
+        yield from [PlainAdapter(name, leaf)] if is_by_parameter(leaf) and not is_folder else _adapters(name, leaf)
+    if is_folder:
         if is_plain(obj):
             yield FolderAdapter(key, obj, inner)
         return

@@ -10,15 +10,19 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.format.keys import group_key, is_group_key, join_key, state_key, stray_key, unnamed
+from dist_ckpt.format.keys import group_key, join_key, state_key, stray_key, unnamed
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.held import Held, held_by, saved_classes
+from dist_ckpt.state.ownership import is_spare, is_stock, keeper
+from dist_ckpt.state.saved_groups import AddedGroup, SavedGroups, group_record
 from dist_ckpt.state.source import PlannedValue, Source, built, malformed
 from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, is_dense, is_lazy, new_tensor, same_bits, torch_dtype
+from dist_ckpt.state.wrapper import WrapperAdapter
 
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -48,10 +52,13 @@ class OptimizerAdapter(Adapter):
 
     kind = "optimizer"
     order = 2
+    saved_groups: SavedGroups
 
     def __init__(self, key: str, obj: Any) -> None:
         super().__init__(key, obj)
         self.known_parameters: Mapping[int, ParameterName] = {}
+        self._holds: tuple[tuple[str, str, str], ...] = ()
+        self._added: list[AddedGroup] = []
         # ZeroRedundancyOptimizer keeps the groups, and an inner optimizer keeps this rank's part of the state.
         is_zero = any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(obj).__mro__)
         self._inner: Any = getattr(obj, "optim", None) if is_zero else obj
@@ -59,14 +66,25 @@ class OptimizerAdapter(Adapter):
             raise UnsupportedStateError(f"{key} uses overlap_with_ddp=True, whose state cannot be read. Turn it off.")
 
     def entry(self) -> ObjectEntry:
-        return ObjectEntry(self.kind, type(self._inner).__name__)
+        return ObjectEntry(self.kind, type(self._inner).__name__, holds=self._holds)
+
+    def specialized(self, saved: ObjectEntry | None) -> Adapter:
+        """A state dict of the optimizer's own making is stored as it is. Asking for one may take a step, as DCP does."""
+        if saved is not None:
+            return WrapperAdapter(self.key, self.obj) if saved.kind == WrapperAdapter.kind else self
+        self._packed = self._inner.state_dict()
+        return self if _is_usual(self._packed, self._inner) else WrapperAdapter(self.key, self.obj, self._packed)
+
+    @functools.cached_property
+    def held(self) -> Held:
+        return {} if is_stock(self._inner) else held_by(self._inner)
 
     @functools.cached_property
     def _names(self) -> dict[int, ParameterName]:
         """A parameter that no other object has is named by its place among such, and stored here."""
         names: dict[int, ParameterName] = {}
         strays = 0
-        for parameter in (parameter for group in self.obj.param_groups for parameter in group["params"]):
+        for parameter in (one for group in self._with_added(self.obj) for one in group["params"]):
             if id(parameter) in self.known_parameters:
                 names[id(parameter)] = self.known_parameters[id(parameter)]
             elif id(parameter) not in names:
@@ -74,21 +92,24 @@ class OptimizerAdapter(Adapter):
                 strays += 1
         return names
 
+    def _with_added(self, optimizer: Any) -> list[dict[str, Any]]:
+        return [*optimizer.param_groups, *({"params": list(group.values())} for group in self._added)]
+
     def _group_names(self, group: Mapping[str, Any]) -> list[str]:
         return [self._names[id(parameter)].name for parameter in group["params"]]
 
     def capture(self, out: Capture) -> None:
-        packed = dict(self._inner.state_dict())
-        if not {"state", "param_groups"} <= packed.keys():
-            raise UnsupportedStateError(
-                f"{self.key}.state_dict() lacks 'state' or 'param_groups'. Put its inner optimizers in the state."
-            )
+        packed = dict(self._packed)
+        self._holds = saved_classes(self.held, packed)
         states, groups = dict(packed.pop("state")), packed.pop("param_groups")
         for index, (group, live) in enumerate(zip(groups, self.obj.param_groups, strict=True)):
             current = group if self._inner is self.obj else live
             options = {name: value for name, value in current.items() if name not in _NOT_OPTIONS}
             names = self._group_names(live)
-            out.add_value(group_key(self.key, index, names), {"index": index, "params": names, "options": options})
+            record = {"index": index, "params": names, "options": options}
+            if index:  # a restore may have to add this group back
+                record["frozen"] = [n for n, one in zip(names, live["params"], strict=True) if not one.requires_grad]
+            out.add_value(group_key(self.key, index, names), record)
         owned = {
             number: parameter
             for group, live in zip(groups, self._inner.param_groups, strict=True)
@@ -107,8 +128,11 @@ class OptimizerAdapter(Adapter):
         name = self._names[id(parameter)]
         key = state_key(self.key, name.name)
         counts_in_python = isinstance(state, dict) and isinstance(state.get("step"), int)
-        out.add_value(key, state, name.role if counts_in_python else Role.LOOSE, name.role)
+        spare = name.role == Role.SHARED and not out.private and is_spare(self.obj, parameter)
+        out.add_value(key, state, name.role if counts_in_python and not spare else Role.LOOSE, name.role)
         record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
+        if spare:
+            record["spare"] = True
         if isinstance(parameter, DTensor):
             record["sharded"] = True
         if isinstance(state, dict) and state is not self._inner.state.get(parameter):
@@ -118,7 +142,9 @@ class OptimizerAdapter(Adapter):
         out.values[key] = out.values[key]._replace(tree=record)
 
     def plan(self, source: Source) -> None:
-        self._groups = self._plan_groups(source)
+        records = self.saved_groups.records(source, self.key)
+        self._added = self.saved_groups.plan_additions(records, self.obj)
+        self._groups = self._plan_groups(source, records)
         self._strays: set[str] = set()
         for group in self.obj.param_groups:
             for option in filter(is_dense, group.values()):
@@ -126,16 +152,17 @@ class OptimizerAdapter(Adapter):
             for parameter in group["params"]:
                 self._plan_stray(source, parameter)
         self._planned_states: dict[int, tuple[PlannedValue, list[str]]] = {}
-        for group, plan in zip(self._inner.param_groups, self._groups, strict=True):
+        for group, plan in zip(self._with_added(self._inner), self._groups, strict=True):
             for parameter in group["params"]:
                 key = state_key(self.key, self._names[id(parameter)].name)
                 if not source.has_value(key):
                     source.report.note_missing(key)
                     continue
-                record = _state_record(source.tree(key), key)
-                place = functools.partial(self._place, source, key, record, parameter, plan.counts_on_device)
+                view = keeper(source, key)
+                record = _state_record((view or source).tree(key), key)
+                place = functools.partial(self._place, view or source, key, record, parameter, plan.counts_on_device)
                 self._planned_states[id(parameter)] = (
-                    source.subtree(key, record["state"], place),
+                    view.subtree(key, record["state"], place) if view else source.subtree(key, None),
                     record.get("derived", []),
                 )
         self._planned = source.value(self.key)
@@ -159,15 +186,13 @@ class OptimizerAdapter(Adapter):
             for node in tensor_nodes(source.tree(key)):
                 source.overwrite(key, source.stored(node["key"]), parameter)
 
-    def _plan_groups(self, source: Source) -> list[_GroupPlan]:
+    def _plan_groups(self, source: Source, saved: Mapping[str, Tree]) -> list[_GroupPlan]:
         """Each live group's options. Pipeline stages each saved a part of a group, so groups match by parameter."""
-        live_names = [self._group_names(group) for group in self.obj.param_groups]
+        live_names = [self._group_names(group) for group in self._with_added(self.obj)]
         wanted = {name for names in live_names for name in names}
         group_of: dict[str, str] = {}
-        for key in source.checkpoint.value_keys():
-            if is_group_key(key, self.key) and source.has_value(key):
-                names = _group_record(source.checkpoint.value(key, source.saved_rank), key)["params"]
-                group_of.update(dict.fromkeys(wanted.intersection(names), key))
+        for key, record in saved.items():
+            group_of.update(dict.fromkeys(wanted.intersection(record["params"]), key))
         chosen: list[_GroupPlan] = []
         seen: set[str] = set()
         last_index = -1
@@ -175,7 +200,7 @@ class OptimizerAdapter(Adapter):
             keys = list(dict.fromkeys(group_of[name] for name in names if name in group_of))
             if not names and source.has_value(group_key(self.key, index, names)):
                 keys = [group_key(self.key, index, names)]
-            records = [_group_record(source.tree(key), key) for key in keys]
+            records = [group_record(source.tree(key), key) for key in keys]
             differing = any(_comparable(one["options"]) != _comparable(records[0]["options"]) for one in records)
             if isinstance(self._inner, torch.optim.LBFGS):  # its history is of all parameters, flattened in order
                 differing |= any(one["params"] != names for one in records)
@@ -223,6 +248,8 @@ class OptimizerAdapter(Adapter):
         return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
 
     def apply(self) -> None:
+        for added, options in zip(self._added, self._options[len(self._options) - len(self._added) :], strict=True):
+            self.saved_groups.add(self.obj, added, options[0])
         packed: dict[Any, Any] = dict(self._value["state"])
         numbers: dict[int, int] = {}
         groups = []
@@ -269,11 +296,14 @@ class OptimizerAdapter(Adapter):
             self._inner.param_groups[index] = group
 
 
-def _group_record(tree: Tree, key: str) -> Tree:
-    shaped = isinstance(tree, dict) and isinstance(tree.get("index"), int) and "options" in tree
-    if not (shaped and isinstance(tree.get("params"), list) and all(isinstance(n, str) for n in tree["params"])):
-        raise malformed(key)
-    return tree
+def _is_usual(packed: Any, optimizer: Any) -> bool:
+    """Whether a state dict numbers the parameters of the optimizer's own groups, as torch's do."""
+    try:
+        saved, live = ([group["params"] for group in one] for one in (packed["param_groups"], optimizer.param_groups))
+        is_numbered = all(type(number) is int for numbers in saved for number in numbers)
+        return isinstance(packed["state"], Mapping) and is_numbered and list(map(len, saved)) == list(map(len, live))
+    except (LookupError, TypeError, AttributeError):
+        return False
 
 
 def _state_record(tree: Tree, key: str) -> Tree:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -60,12 +60,20 @@ class PerRank(Generic[T]):
 class PerRankAdapter(Adapter):
     def __init__(self, inner: Adapter, rule: ResizeRule | None) -> None:
         super().__init__(inner.key, inner.obj)
-        self.inner, self._rule = inner, rule
+        self.inner, self.rule = inner, rule
         self._is_direct = False  # whether one old rank's state is restored as it is
         self._old_states: list[Planned] = []
 
     def entry(self) -> ObjectEntry:
         return msgspec.structs.replace(self.inner.entry(), private=True)
+
+    def specialized(self, saved: ObjectEntry | None) -> Adapter:
+        self.inner = self.inner.specialized(saved)
+        return self
+
+    @property
+    def held(self) -> Mapping[str, Any]:
+        return self.inner.held
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self.inner.named_tensors()
@@ -77,7 +85,7 @@ class PerRankAdapter(Adapter):
         out.private = False
 
     def plan(self, source: Source) -> None:
-        checkpoint, rule = source.checkpoint, self._rule
+        checkpoint, rule = source.checkpoint, self.rule
         sources = checkpoint.value_sources(ranks_key(self.key)) or range(checkpoint.summary.world_size)
         holders = [rank for rank, found in enumerate(sources) if found >= 0]
         is_own = not source.resized and source.rank in holders
@@ -105,11 +113,11 @@ class PerRankAdapter(Adapter):
     def build(self, source: Source) -> None:
         if self._is_direct:
             self.inner.build(source)
-        elif callable(self._rule):
-            self._value = self._rule(list(map(built, self._old_states)), source.rank, source.world_size)
+        elif callable(self.rule):
+            self._value = self.rule(list(map(built, self._old_states)), source.rank, source.world_size)
 
     def apply(self) -> None:
         if self._is_direct:
             self.inner.apply()
-        elif callable(self._rule):
+        elif callable(self.rule):
             self.inner.load(self._value)

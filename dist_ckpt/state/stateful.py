@@ -14,6 +14,8 @@ from dist_ckpt.format.tree import Tree
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.held import scheduler_class
+from dist_ckpt.state.saved_groups import SavedGroups
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.tensors import torch_dtype
 
@@ -37,7 +39,7 @@ class StatefulAdapter(Adapter):
                 self._at_risk[stored.key] = torch_dtype(stored.dtype)
             return source.new(node, stored, template)
 
-        self._planned = source.value(self.key, place)
+        self._planned = source.subtree(self.key, self._saved_tree(source), place)
 
     def apply(self) -> None:
         super().apply()
@@ -51,6 +53,9 @@ class StatefulAdapter(Adapter):
             was = "enabled" if state else "disabled"
             raise StateMismatchError(f"{self.key} was {was} when saved. Build it alike, or leave it out with only=.")
 
+    def _saved_tree(self, source: Source) -> Tree:
+        return source.tree(self.key)
+
     def _live_tensors(self) -> dict[str, torch.Tensor]:
         with contextlib.suppress(Exception):  # an object that has not run yet may have no state to show
             return dense_tensors(self.obj.state_dict(), self.key)
@@ -61,22 +66,20 @@ class SchedulerAdapter(StatefulAdapter):
     """A scheduler's `load_state_dict` accepts anything, so the checks are ours."""
 
     kind = "scheduler"
+    saved_groups: SavedGroups
 
     def entry(self) -> ObjectEntry:
-        return ObjectEntry(self.kind, _class_names(self.obj))
+        return ObjectEntry(self.kind, scheduler_class(self.obj))
 
     def check(self, state: Any) -> None:
         saved, live = _outline(state), _outline(self.obj.state_dict())
-        if saved != live:
+        # A script that adds a group may extend the scheduler's lists too. Only functions cannot be restored.
+        grown = self.saved_groups.grown_count(getattr(self.obj, "optimizer", None))
+        if saved != live and not (grown and saved == grown and "lr_lambdas" not in state):
             raise StateMismatchError(
                 f"{self.key} was saved for {saved} parameter groups, and is built for {live} here (a list stands "
                 "for inner schedulers). Build it as it was, or leave it out with only=."
             )
-
-
-def _class_names(scheduler: Any) -> str:
-    inner = ", ".join(map(_class_names, getattr(scheduler, "_schedulers", ())))
-    return type(scheduler).__name__ + (f"({inner})" if inner else "")
 
 
 def _outline(state: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import msgspec
 import torch
 import xxhash
@@ -11,19 +13,23 @@ from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.copying import bytes_of
 from dist_ckpt.state.tensors import as_bits, memory_of, part_of
 from dist_ckpt.storage.buffers import MIB
-from dist_ckpt.transfer.plan import Assignment
+from dist_ckpt.transfer.plan import PROBABLE, Assignment
 
 _SAMPLE_ELEMENTS = 1024
 _STRIDE_BYTES = 16 * MIB
 
 
-def digests_of(capture: Capture, assignment: Assignment, *, thorough: bool) -> bytes:
-    """Replicas are hashed whole when `thorough`; otherwise a sample of each catches ones that have drifted apart."""
+def digests_of(capture: Capture, assignment: Assignment, *, thorough: bool, differed: Container[str] = ()) -> bytes:
+    """Replicas are hashed whole when `thorough`; otherwise a sample of each catches ones that have drifted apart.
+
+    `differed` are the tensors that the last save stored per rank. One probable replica among them puts all in doubt.
+    """
+    sampled = {Role.SHARED} if any(key in differed for key in assignment.probable) else {Role.SHARED, *PROBABLE}
     tensors = [tensor for key, tensor in capture.tensors.items() if key in assignment.compared_tensors]
     digests = [b"\0" * 8] * len(tensors)
     on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
     for index, (role, dtype, (local, shape, boxes)) in enumerate(tensors):
-        if role != Role.SHARED or (thorough and boxes):
+        if role not in sampled or (thorough and (boxes or role != Role.SHARED)):
             digests[index] = _whole(local, f"{dtype}{shape}")
         elif boxes:
             count = min(local.numel(), _SAMPLE_ELEMENTS)

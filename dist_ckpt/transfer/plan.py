@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from dist_ckpt.errors import StateMismatchError, StepMismatchError, UnsupportedStateError, some
+from dist_ckpt.events import log
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.keys import is_step_key
 from dist_ckpt.format.layout import Box, Grid, Layout, Shape, tile
@@ -25,6 +26,8 @@ from dist_ckpt.storage.buffers import KIB
 _TINY_BYTES = KIB
 _SMALL_BYTES = 64 * KIB
 _WRITERS_OF_SMALL = 8
+
+PROBABLE = (Role.ALIKE, Role.SPARE)  # probable replicas
 
 _Geometry = tuple[Shape, tuple[Box, ...]]
 
@@ -61,6 +64,7 @@ class Assignment(NamedTuple):
     value_writers: dict[str, int]
     compared_tensors: set[str]  # ranks send a digest of each of these that they hold, then of the values
     compared_values: set[str]
+    probable: list[str]  # the compared tensors that are probable replicas
 
 
 class _Cohort(NamedTuple):
@@ -110,11 +114,13 @@ class WritePlan:
             {item.key: item.spread.holders[0] for item in items if not item.is_tensor},
             {item.key for item in self._compared if item.is_tensor},
             {item.key for item in self._compared if not item.is_tensor},
+            [item.key for item in self._compared if item.role == Role.ALIKE],
         )
         self._index_digests()
+        self._is_new = self._is_in_doubt = True  # while in doubt, the ranks hash probable replicas whole
 
-    def divide(self, digests: Sequence[bytes]) -> Division:
-        """Compare the ranks' digests."""
+    def divide(self, digests: Sequence[bytes]) -> Division | None:
+        """Compare the ranks' digests. None if samples of probable replicas differ, so that a whole check is needed."""
         table = np.zeros(self._leaders.shape, np.uint64)
         for cohort, columns in zip(self._cohorts, self._columns, strict=True):
             for rank in cohort.ranks:
@@ -123,6 +129,16 @@ class WritePlan:
         columns_that_differ = np.flatnonzero(differs.any(axis=0)).tolist()
         if wrong := [column for column in columns_that_differ if self._compared[column].role == Role.SHARED]:
             raise self._unequal(wrong, int(np.flatnonzero(differs[:, wrong[0]])[0]))
+        parted = [item.key for item in map(self._compared.__getitem__, columns_that_differ) if item.role == Role.ALIKE]
+        if parted and not self._is_in_doubt:
+            return None
+        if parted and self._is_new:
+            log.warning(
+                "%s differ between ranks, so each rank's copy is saved. If they are replicas, they have diverged. If "
+                "they are not, give each its own name in the state, or wrap the object in PerRank.",
+                some(parted, 4),
+            )
+        self._is_new, self._is_in_doubt = False, bool(parted)
         division, load = Division({}, {}, [], []), self._load.copy()
         numbers: dict[bytes, int] = {}
 
@@ -161,8 +177,10 @@ class WritePlan:
         objects: dict[str, ObjectEntry] = {}
         for cohort in self._cohorts:
             for key, entry in cohort.items.objects.items():
-                if objects.setdefault(key, entry) != entry:
+                first = objects.setdefault(key, entry)
+                if msgspec.structs.replace(entry, holds=first.holds) != first:
                     raise _not_alike(key, cohort.ranks[0], "is another kind of object")
+                objects[key] = msgspec.structs.replace(first, holds=tuple(dict.fromkeys(first.holds + entry.holds)))
         return objects
 
     def _plan_tensors(self) -> list[_PlannedKey]:
@@ -172,6 +190,7 @@ class WritePlan:
                 held.setdefault(key, []).append((number, role, dtype, geometry))
         items, sized = [], []
         for key, entries in held.items():
+            entries = _reconciled(entries)
             _, role, dtype, _ = entries[0]
             for number, other_role, other_dtype, _ in entries:
                 if other_role != role or (role == Role.SHARED and other_dtype != dtype):
@@ -274,6 +293,15 @@ class WritePlan:
             f"{where}. Nothing was saved. If they are replicas, they have diverged. If they are not, as with "
             "pipeline stages, give each its own name in the state, or wrap the object in PerRank."
         )
+
+
+def _reconciled(entries: list[tuple[int, int, str, int]]) -> list[tuple[int, int, str, int]]:
+    """Spare copies yield to changed ones. What is a probable replica on one rank is compared as such on all."""
+    entries = [entry for entry in entries if entry[1] != Role.SPARE] or entries
+    roles = {role for _, role, _, _ in entries}
+    if roles.isdisjoint(PROBABLE) or not roles <= {Role.LOOSE, *PROBABLE}:
+        return entries
+    return [(number, Role.ALIKE, dtype, geometry) for number, _, dtype, geometry in entries]
 
 
 def _tile(key: str, spread: _Spread) -> tuple[Grid, list[Sequence[int]]]:
