@@ -60,7 +60,9 @@ class LiveShard(Shard):
         self._capture = capture = LiveState(self._state).capture()
         synchronize([tensor.shard.local for tensor in capture.tensors.values()])
         self._outline = Outline.of(capture)
-        return digests_of(capture, self._assignment, thorough=False) if self._outline == self._checked else None
+        if self._outline != self._checked or self._owned is None:
+            return None
+        return digests_of(capture, self._assignment, thorough=False, differed=self._owned.per_rank)
 
     def outline(self) -> Outline | None:
         self._checked = self._owned = None
