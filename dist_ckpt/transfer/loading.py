@@ -104,7 +104,7 @@ class LiveLoader(Loader):
         source.stream_peers = streams
         with rng.keep_global_rng():
             self._live = LiveState(self._state)
-            self._live.plan(source, options.only, options.rng)
+            self._live.plan(source, options.only, options.rng, add_groups=not options.allow_extra)
         report, saved, live = source.report, checkpoint.config, self._config
         report.config_changes = config_changes(saved, live) if saved is not None and live is not None else {}
         report.extra = source.unused(options.only)
