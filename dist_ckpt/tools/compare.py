@@ -128,6 +128,8 @@ def _what_counts(checkpoint: Checkpoint, key: str, tree: Tree) -> Tree:
     kind = checkpoint.contents.objects[owner].kind if owner in checkpoint.contents.objects else None
     if kind == "optimizer" and key.startswith(state_key(owner, "")) and isinstance(tree, dict):
         return tree.get("state")
+    if kind == "optimizer" and isinstance(tree, dict):  # earlier versions did not record it
+        return {name: child for name, child in tree.items() if name != "frozen"}
     if kind == "generator" or is_under(key, GLOBAL_RNG):  # its parts mean nothing alone
         return tree if any(tensor_nodes(tree)) else f"random state {checksum(msgspec.json.encode(tree))[:12]}"
     if kind == "data" and isinstance(tree, dict):
