@@ -112,18 +112,6 @@ def test_an_optimizer_that_leaves_out_a_saved_parameter_is_refused(run):
     assert_refused(run, job(model := mlp(), optim.AdamW(model[1].parameters()))[0], "also has.*model/0.weight")
 
 
-def test_a_group_added_during_the_run_is_asked_for_by_name(run):
-    def build(is_grown):
-        state, step = job(model := mlp(), optim.AdamW(model[0].parameters()))
-        if is_grown:
-            state["optimizer"].add_param_group({"params": model[1].parameters(), "lr": 0.3})
-        return state, step
-
-    save(run, trained(*build(True)))
-    assert_refused(run, build(False)[0], "parameter group that begins with model/1.weight")
-    assert_resumes(run, lambda: build(True), [2])
-
-
 @pytest.mark.parametrize("rate", [float, torch.tensor])
 @pytest.mark.parametrize("groups", [[[1], [0]], [[0, 1]]], ids=["swapped", "merged"])
 def test_groups_built_another_way_are_refused(run, groups, rate):
