@@ -134,7 +134,7 @@ class LiveState:
                 _load(key, write_expanded, live, whole)
             for adapter in self._chosen:
                 _load(adapter.key, adapter.apply)
-        for one in (*(adapter.obj for adapter in self._chosen), *_held(self._chosen)) if source.world_size > 1 else ():
+        for one in (*(adapter.obj for adapter in self._chosen), *_held(self._chosen)):
             if isinstance(one, torch.optim.Optimizer):
                 note_restored(one)
         for adapter in self._global_streams:  # last, since loading an object may draw from them

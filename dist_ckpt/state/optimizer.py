@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.format.keys import group_key, join_key, state_key, stray_key, unnamed
+from dist_ckpt.format.keys import group_key, is_under, join_key, state_key, stray_key, unnamed
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
@@ -18,7 +18,7 @@ from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.held import Held, held_by, saved_classes
-from dist_ckpt.state.ownership import is_spare, is_stock, keeper
+from dist_ckpt.state.ownership import address_of, is_kept_elsewhere, is_stock, keeper, state_record, untouched
 from dist_ckpt.state.saved_groups import AddedGroup, SavedGroups, group_record
 from dist_ckpt.state.source import PlannedValue, Source, built, malformed
 from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, is_dense, is_lazy, new_tensor, same_bits, torch_dtype
@@ -100,7 +100,7 @@ class OptimizerAdapter(Adapter):
 
     def capture(self, out: Capture) -> None:
         packed = dict(self._packed)
-        self._holds = saved_classes(self.held, packed)
+        self._holds, self._untouched = saved_classes(self.held, packed), untouched(self._inner)
         states, groups = dict(packed.pop("state")), packed.pop("param_groups")
         for index, (group, live) in enumerate(zip(groups, self.obj.param_groups, strict=True)):
             current = group if self._inner is self.obj else live
@@ -128,11 +128,8 @@ class OptimizerAdapter(Adapter):
         name = self._names[id(parameter)]
         key = state_key(self.key, name.name)
         counts_in_python = isinstance(state, dict) and isinstance(state.get("step"), int)
-        spare = name.role == Role.SHARED and not out.private and is_spare(self.obj, parameter)
-        out.add_value(key, state, name.role if counts_in_python and not spare else Role.LOOSE, name.role)
+        out.add_value(key, state, name.role if counts_in_python else Role.LOOSE, name.role)
         record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
-        if spare:
-            record["spare"] = True
         if isinstance(parameter, DTensor):
             record["sharded"] = True
         if isinstance(state, dict) and state is not self._inner.state.get(parameter):
@@ -140,12 +137,28 @@ class OptimizerAdapter(Adapter):
             # What state_dict() made up is for load_state_dict() to turn back.
             record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
         out.values[key] = out.values[key]._replace(tree=record)
+        if name.role == Role.SHARED and not out.private:
+            self._note_untouched(out, key, parameter)
+
+    def _note_untouched(self, out: Capture, key: str, parameter: torch.Tensor) -> None:
+        """What another rank may be working on instead. It is no replica of that rank's."""
+        record = out.values[key].tree
+        for node in tensor_nodes(record["state"]) if self._untouched.zeros else ():
+            tensor = out.tensors[node["key"]]
+            if is_under(node["key"], key) and address_of(tensor.shard.local) in self._untouched.zeros:
+                out.tensors[node["key"]] = tensor._replace(role=Role.SPARE)
+                record.setdefault("zeros", []).append(node["key"])
+        if id(parameter) in self._untouched.parameters:
+            record["spare"] = True
+        if record.keys() & {"zeros", "spare"}:
+            out.add_tree(key, record)
 
     def plan(self, source: Source) -> None:
         records = self.saved_groups.records(source, self.key)
         self._added = self.saved_groups.plan_additions(records, self.obj)
         self._groups = self._plan_groups(source, records)
         self._strays: set[str] = set()
+        self._zeros: list[torch.Tensor] = []
         for group in self.obj.param_groups:
             for option in filter(is_dense, group.values()):
                 source.reserve(option)
@@ -159,13 +172,21 @@ class OptimizerAdapter(Adapter):
                     source.report.note_missing(key)
                     continue
                 view = keeper(source, key)
-                record = _state_record((view or source).tree(key), key)
-                place = functools.partial(self._place, view or source, key, record, parameter, plan.counts_on_device)
-                self._planned_states[id(parameter)] = (
-                    view.subtree(key, record["state"], place) if view else source.subtree(key, None),
-                    record.get("derived", []),
-                )
+                record = state_record(view.tree(key), key)
+                is_dropped = not self._inner.state.get(parameter) and is_kept_elsewhere(source, key, record)
+                place = functools.partial(self._place, view, key, record, parameter, plan.counts_on_device)
+                planned = view.subtree(key, None if is_dropped else record["state"], place)
+                self._planned_states[id(parameter)] = planned, record.get("derived", [])
+                if view is source and source.checkpoint.value_sources(key):
+                    self._plan_zeros(source, planned, record.get("zeros", []))
         self._planned = source.value(self.key)
+
+    def _plan_zeros(self, source: Source, planned: PlannedValue, keys: list[str]) -> None:
+        """What this rank saved as zeros is stored as the rank that worked on it had it."""
+        for node in tensor_nodes(planned.tree) if source.saved_rank is not None else ():
+            if node["key"] in keys:
+                self._zeros.append(planned.tensors[id(node)])
+                source.settle(node["key"])
 
     def build(self, source: Source) -> None:
         self._options = [_build_options(group) for group in self._groups]
@@ -248,6 +269,8 @@ class OptimizerAdapter(Adapter):
         return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
 
     def apply(self) -> None:
+        for tensor in self._zeros:
+            tensor.detach().zero_()
         for added, options in zip(self._added, self._options[len(self._options) - len(self._added) :], strict=True):
             self.saved_groups.add(self.obj, added, options[0])
         packed: dict[Any, Any] = dict(self._value["state"])
@@ -301,15 +324,10 @@ def _is_usual(packed: Any, optimizer: Any) -> bool:
     try:
         saved, live = ([group["params"] for group in one] for one in (packed["param_groups"], optimizer.param_groups))
         is_numbered = all(type(number) is int for numbers in saved for number in numbers)
-        return isinstance(packed["state"], Mapping) and is_numbered and list(map(len, saved)) == list(map(len, live))
+        has_state = isinstance(packed["state"], Mapping) and isinstance(optimizer.state, Mapping)
+        return has_state and is_numbered and list(map(len, saved)) == list(map(len, live))
     except (LookupError, TypeError, AttributeError):
         return False
-
-
-def _state_record(tree: Tree, key: str) -> Tree:
-    if not (isinstance(tree, dict) and {"state", "dtype"} <= tree.keys() and isinstance(tree.get("derived", []), list)):
-        raise malformed(key)
-    return tree
 
 
 def _build_options(group: _GroupPlan) -> list[Any]:

@@ -1,26 +1,50 @@
 """Optimizer state that only one rank keeps for each parameter, as distributed Muon does.
 
 Only a step shows which rank that is. So after a resize every rank gets a copy, and a later save prefers the copy that
-has changed.
+has changed. Some optimizers make zeros on every rank, and those count as not changed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dist_ckpt.format.tree import Tree
 from dist_ckpt.state.adapter import leaves
-from dist_ckpt.state.source import Source
-from dist_ckpt.state.tensors import as_bits
+from dist_ckpt.state.source import Source, malformed
+from dist_ckpt.state.tensors import as_bits, memory_of
 
 _SAMPLE_ELEMENTS = 256
 
-# For each optimizer, the fingerprint of each parameter's state as it was restored, by the parameter's id.
-_restored = WeakIdKeyDictionary()
+_Place = tuple[int, int]  # a parameter's id, and the number of a tensor in its state
+
+
+class _Fingerprint(NamedTuple):
+    version: int
+    bits: bytes  # all zero only if the tensor is
+
+
+class _Baseline(NamedTuple):
+    """An optimizer's state as it was restored."""
+
+    tensors: dict[_Place, _Fingerprint | None]  # None once it has changed
+    numbers: dict[int, list[float]]
+
+
+class Untouched(NamedTuple):
+    """The state that this rank has not worked on."""
+
+    restored: set[Hashable]  # the addresses of tensors that are as they were restored
+    zeros: set[Hashable]  # and of those that have never held anything else
+    parameters: set[int]  # the ids of those whose whole state is as it was restored
+
+
+_baselines = WeakIdKeyDictionary()  # by optimizer
 
 
 def is_stock(optimizer: Any) -> bool:
@@ -44,50 +68,99 @@ def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from plain_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
 
 
+def address_of(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.data_ptr(), tensor.numel()
+
+
+def is_one_of_many() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
 def note_restored(optimizer: Any) -> None:
-    if not is_stock(optimizer):
-        states = ((parameter, state) for parameter, state in states_of(optimizer) if not isinstance(parameter, DTensor))
-        _restored[optimizer] = {id(parameter): _fingerprint(state) for parameter, state in states}
+    if is_one_of_many() and not is_stock(optimizer):
+        counts = {id(parameter): _numbers_in(state) for parameter, state in states_of(optimizer)}
+        _baselines[optimizer] = _Baseline({**_fingerprints(_tensors_of(optimizer))}, counts)
 
 
-def is_spare(optimizer: Any, parameter: torch.Tensor) -> bool:
-    """Whether this rank has left the parameter's state as it was restored."""
-    restored = _restored.get(optimizer, {})
-    if restored.get(id(parameter)) and restored[id(parameter)] == _fingerprint(optimizer.state.get(parameter)):
-        return True
-    restored.pop(id(parameter), None)
-    return False
+def untouched(optimizer: Any) -> Untouched:
+    """A tensor that has once been seen to change is not looked at again."""
+    found = Untouched(set(), set(), set())
+    if is_stock(optimizer) or not is_one_of_many():
+        return found
+    baseline, tensors = _baselines.setdefault(optimizer, _Baseline({}, {})), _tensors_of(optimizer)
+    watched = {place: one for place, one in tensors.items() if baseline.tensors.get(place, ()) is not None}
+    for place, now in _fingerprints(watched).items():
+        before = baseline.tensors.get(place)
+        if not any(now.bits) and (before is None or not any(before.bits)):
+            found.zeros.add(address_of(tensors[place]))
+        elif now == before:
+            found.restored.add(address_of(tensors[place]))
+        else:
+            baseline.tensors[place] = None
+    for parameter, state in states_of(optimizer):
+        addresses = set(map(address_of, plain_tensors(state)))
+        is_same = addresses - found.restored <= found.zeros and baseline.numbers.get(id(parameter)) == _numbers_in(state)
+        if is_same and addresses & found.restored:
+            found.parameters.add(id(parameter))
+    return found
 
 
-def keeper(source: Source, key: str) -> Source | None:
-    """Where this rank gets a parameter's state from. None if it had a spare copy, and another rank keeps the state."""
+def keeper(source: Source, key: str) -> Source:
+    """Where this rank gets a parameter's state from: after a resize, from the rank that worked on it."""
+    claims = _claims(source, key) if source.saved_rank is None else {}
+    if len(set(claims.values())) < 2:
+        return source
+    first, *others = [rank for rank, claim in claims.items() if claim == max(claims.values())]
+    if others:
+        source.report.note_borrowed(key, first)
+    return source.as_rank(first)
+
+
+def is_kept_elsewhere(source: Source, key: str, record: Tree) -> bool:
+    """Whether this rank saved a spare copy, and another rank has since shown that it keeps the state."""
+    if source.saved_rank is None or not record.get("spare"):
+        return False
+    return any(claim > _claim(record) for claim in _claims(source, key).values())
+
+
+def _claims(source: Source, key: str) -> dict[int, tuple[bool, int, bool]]:
     ranks = sorted(set(source.checkpoint.value_sources(key) or ()) - {-1})
-    if not ranks or not (source.saved_rank is None or _has(source.checkpoint.value(key, source.saved_rank), "spare")):
-        return source
-    records = {rank: source.checkpoint.value(key, rank) for rank in ranks}
-    having = [rank for rank, record in records.items() if _has(record, "state")]
-    keeping = [rank for rank in having if not _has(records[rank], "spare")]
-    if source.saved_rank is not None:
-        return None if keeping else source
-    chosen = keeping or having
-    if not chosen or len(chosen) == len(ranks):
-        return source
-    if len(chosen) > 1:
-        source.report.note_borrowed(key, chosen[0])
-    return source.as_rank(chosen[0])
+    return {rank: _claim(state_record(source.checkpoint.value(key, rank), key)) for rank in ranks}
 
 
-def _has(record: Any, field: str) -> bool:
-    return isinstance(record, dict) and bool(record.get(field))
+def _claim(record: Tree) -> tuple[bool, int, bool]:
+    """Highest for the rank that worked on the state."""
+    return bool(record["state"]), -len(record.get("zeros", ())), not record.get("spare")
 
 
-def _fingerprint(state: Any) -> list[Any]:
-    """Taken on the device. A tensor's version alone would miss fused kernels, and writes through `.data`."""
-    marks: list[Any] = []
-    for tensor in plain_tensors(state):
+def state_record(tree: Tree, key: str) -> Tree:
+    shaped = isinstance(tree, dict) and {"state", "dtype"} <= tree.keys()
+    if not (shaped and all(isinstance(tree.get(name, []), list) for name in ("derived", "zeros"))):
+        raise malformed(key)
+    return tree
+
+
+def _tensors_of(optimizer: Any) -> dict[_Place, torch.Tensor]:
+    states = ((parameter, state) for parameter, state in states_of(optimizer) if not isinstance(parameter, DTensor))
+    return {(id(parameter), n): one for parameter, state in states for n, one in enumerate(plain_tensors(state))}
+
+
+def _numbers_in(state: Any) -> list[float]:
+    return [one for one in state.values() if isinstance(one, int | float)] if isinstance(state, dict) else []
+
+
+def _fingerprints(tensors: dict[_Place, torch.Tensor]) -> dict[_Place, _Fingerprint]:
+    """Taken on each device, with one transfer. Versions alone would miss fused kernels, and writes through `.data`."""
+    on_devices: dict[torch.device, dict[_Place, torch.Tensor]] = {}
+    for place, tensor in tensors.items():
         bits = as_bits(tensor.detach().resolve_conj().resolve_neg()).reshape(-1)
-        sample = torch.cat([bits.sum(0, keepdim=True, dtype=bits.dtype), bits[:: len(bits) // _SAMPLE_ELEMENTS + 1]])
-        marks.append((0 if tensor.is_inference() else tensor._version, sample.tolist()))
-    if marks and isinstance(state, dict):
-        marks.append([one for one in state.values() if isinstance(one, int | float)])
-    return marks
+        totals = torch.stack([bits.any().to(bits.dtype), bits.sum(dtype=bits.dtype)])
+        mark = torch.cat([totals, bits[:: len(bits) // _SAMPLE_ELEMENTS + 1]])
+        on_devices.setdefault(tensor.device, {})[place] = mark.view(torch.uint8)
+    found = {}
+    for marks in on_devices.values():
+        memory = memory_of(torch.cat(list(marks.values())).cpu())
+        for place, mark in marks.items():
+            version = 0 if tensors[place].is_inference() else tensors[place]._version
+            found[place], memory = _Fingerprint(version, bytes(memory[: len(mark)])), memory[len(mark) :]
+    return found

@@ -10,34 +10,35 @@ import torch.distributed as dist
 from torch import nn
 
 from dist_ckpt.state.capture import Capture, Role
-from dist_ckpt.state.ownership import is_spare, is_stock, plain_tensors, states_of
+from dist_ckpt.state.ownership import address_of, is_one_of_many, is_stock, plain_tensors, states_of, untouched
 
 
 def mark_replicas(out: Capture, bare: Collection[Any], held: Collection[Any]) -> None:
     """Give them the roles that spare a save from hashing them whole. `bare` are the state's own objects."""
-    if not (dist.is_initialized() and dist.get_world_size() > 1):
+    if not is_one_of_many():
         return
     modules = [one for one in held if isinstance(one, nn.Module)]
     optimizers = [one for one in (*bare, *held) if isinstance(one, torch.optim.Optimizer)]
     if not held and all(map(is_stock, optimizers)):
         return
     found = sorted((pair for module in modules for pair in _roles(module)), key=lambda pair: pair[1] == Role.SHARED)
-    roles = {_address(one): role for parameter, role in found for one in plain_tensors(parameter)}
+    roles = {address_of(one): role for parameter, role in found for one in plain_tensors(parameter)}
     for tensor in out.tensors.values():  # what a bare object says of a parameter goes first
         if tensor.role != Role.LOOSE and tensor.shard.local.numel():
-            roles[_address(tensor.shard.local)] = tensor.role
+            roles[address_of(tensor.shard.local)] = tensor.role
     spare: set[Hashable] = set()
     for optimizer in optimizers:
+        restored = untouched(optimizer).restored
         for parameter, state in states_of(optimizer):
-            role = next((roles.get(_address(one)) for one in plain_tensors(parameter)), None)
-            addresses = [_address(one) for one in plain_tensors(state)]
-            if role == Role.SHARED and is_spare(optimizer, parameter):
-                spare.update(set(addresses) - set(map(_address, plain_tensors(parameter))))
+            role = next((roles.get(address_of(one)) for one in plain_tensors(parameter)), None)
+            addresses = [address_of(one) for one in plain_tensors(state)]
+            if role == Role.SHARED:
+                spare.update(restored.intersection(addresses) - set(map(address_of, plain_tensors(parameter))))
             if role in (Role.SHARED, Role.ALIKE):  # other optimizers may keep state that differs by rank on purpose
                 for address in addresses:
                     roles.setdefault(address, role if is_stock(optimizer) else Role.ALIKE)
     for key, tensor in out.tensors.items():
-        address = _address(tensor.shard.local)
+        address = address_of(tensor.shard.local)
         if address in spare and tensor.role != Role.PRIVATE:
             out.tensors[key] = tensor._replace(role=Role.SPARE)
         elif tensor.role == Role.LOOSE and roles.get(address) in (Role.SHARED, Role.ALIKE):
@@ -61,7 +62,3 @@ def _roles(module: nn.Module) -> Iterator[tuple[torch.Tensor, Role]]:
 def _keeps_all_ranks_equal(ddp: nn.parallel.DistributedDataParallel) -> bool:
     """A communication hook may let the ranks part on purpose, as local SGD does."""
     return not getattr(ddp, "_comm_hooks", None) and ddp.process_group.size() == dist.get_world_size()
-
-
-def _address(tensor: torch.Tensor) -> Hashable:
-    return tensor.device, tensor.data_ptr(), tensor.numel()

@@ -132,11 +132,11 @@ class WritePlan:
         parted = [item.key for item in map(self._compared.__getitem__, columns_that_differ) if item.role == Role.ALIKE]
         if parted and not self._is_in_doubt:
             return None
-        if parted and self._is_new:
+        if self._is_new and (unexpected := [key for key in parted if key not in self._spare]):
             log.warning(
                 "%s differ between ranks, so each rank's copy is saved. If they are replicas, they have diverged. If "
                 "they are not, give each its own name in the state, or wrap the object in PerRank.",
-                some(parted, 4),
+                some(unexpected, 4),
             )
         self._is_new, self._is_in_doubt = False, bool(parted)
         division, load = Division({}, {}, [], []), self._load.copy()
@@ -189,6 +189,7 @@ class WritePlan:
             for key, role, dtype, geometry in cohort.items.tensors:
                 held.setdefault(key, []).append((number, role, dtype, geometry))
         items, sized = [], []
+        self._spare = {key for key, entries in held.items() if all(entry[1] == Role.SPARE for entry in entries)}
         for key, entries in held.items():
             entries = _reconciled(entries)
             _, role, dtype, _ = entries[0]

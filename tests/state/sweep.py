@@ -2,11 +2,12 @@
 
     python -m tests.state.sweep [GLOB ...]
 
-It fails if an optimizer that torch.save resumes exactly is not exact here, unless its first save is refused because
-only pickle could store its state.
+It fails if an optimizer that torch.save resumes exactly is not exact here. Where a save refuses a class that only
+pickle could store, the sweep follows the error's advice, and registers that class.
 """
 
 import contextlib
+import enum
 import fnmatch
 import functools
 import importlib
@@ -14,7 +15,9 @@ import importlib.machinery
 import inspect
 import io
 import os
+import pkgutil
 import random
+import re
 import sys
 import tempfile
 import types
@@ -25,13 +28,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from dist_ckpt import Checkpointer, UnsupportedStateError
+from dist_ckpt import Checkpointer, UnsupportedStateError, register_type
+from dist_ckpt.state import registry
 from tests.support.training import bits, seed_all
 
 STOPS, STEPS = (0, 3, 7), 12
 EXACT, PICKLE_ONLY, BEYOND_CONTROL, CONTROL_FAILS, NOT_RUN, WRONG = (
     "exact",
-    "refused at a save, as only pickle can store the state",
+    "exact after register_type",
     "exact, though torch.save is not",
     "not exact with torch.save either",
     "not run: cannot train this model",
@@ -72,7 +76,9 @@ def _build(cls, model):
         return cls(model, **options)
     if names[0] == "optimizer":
         return cls(torch.optim.AdamW(model.parameters(), 0.01))
-    if "muon" in cls.__name__.lower() or cls.__name__ in ("AdaGO", "SpectralSphere"):
+    if cls.__name__ == "SpectralSphere":
+        return cls([parameter for parameter in model.parameters() if parameter.ndim == 2])
+    if "muon" in cls.__name__.lower() or cls.__name__ == "AdaGO":
         groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == m], "use_muon": m} for m in (True, False)]
         return cls(groups, **options)
     return cls(model.parameters(), **options)
@@ -145,6 +151,14 @@ def outcome(build, saver, expected):
     return next((f"drifts from step {n}" for n in range(STEPS) if weights[n] != expected[n]), None)
 
 
+def register(cls):
+    def decode(attributes):
+        vars(instance := cls.__new__(cls)).update(attributes)
+        return instance
+
+    return register_type(cls) if issubclass(cls, enum.Enum) else register_type(cls, encode=vars, decode=decode)
+
+
 def judge(build):
     try:
         expected, again = ([step(**state) for state in [start(build, 0)] * STEPS] for _ in range(2))
@@ -153,10 +167,16 @@ def judge(build):
     if expected != again:
         return NOT_RUN, "two runs with one seed differ"
     control, ours = (outcome(build, saver, expected) for saver in (torch_save, checkpointer))
+    registered = []
+    while isinstance(ours, UnsupportedStateError) and (named := re.search(r"is a ([\w.]+), which.*pickle", str(ours))):
+        registered.append(register(pkgutil.resolve_name(named[1])))
+        ours = outcome(build, checkpointer, expected)
+    for cls in registered:  # the next optimizer starts without them
+        del registry.BY_NAME[registry.BY_TYPE.pop(cls).name]
+    if ours is None and registered:
+        return PICKLE_ONLY, ", ".join(cls.__name__ for cls in registered)
     if ours is None:
         return (EXACT, None) if control is None else (BEYOND_CONTROL, control)
-    if isinstance(ours, UnsupportedStateError) and "without pickle" in str(ours):
-        return PICKLE_ONLY, ours
     return (WRONG if control is None else CONTROL_FAILS), ours
 
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from dist_ckpt import PerRank
+from dist_ckpt import PerRank, StateMismatchError
 from tests.state.jobs import assert_refused, assert_resumes, learn, look, mlp, restore, save
 from tests.state.test_optimizer import Wrapper, job, trained
 from tests.support.commands import dist_ckpt
@@ -42,6 +42,19 @@ class Lookahead(optim.Optimizer):
         self.base.load_state_dict(state["base"])
 
 
+class Forwarder(Lookahead):
+    """Its state dict is the usual one, but it has no `state`."""
+
+    def step(self, closure):
+        return self.base.step(closure)
+
+    def state_dict(self):
+        return self.base.state_dict()
+
+    def load_state_dict(self, state):
+        self.base.load_state_dict(state)
+
+
 def weights(state):
     return look(state["model"])
 
@@ -53,6 +66,10 @@ def weights(state):
 )
 def test_a_state_dict_of_its_own_resumes(run, pack):
     assert_resumes(run, lambda: job(m := mlp(), Lookahead(optim.Adam(m.parameters(), 0.1), pack)), final=weights)
+
+
+def test_an_optimizer_that_only_forwards_its_state_dict_resumes(run):
+    assert_resumes(run, lambda: job(m := mlp(), Forwarder(optim.Adam(m.parameters(), 0.1))), [3], final=weights)
 
 
 def test_a_state_dict_of_its_own_resumes_per_rank(run):
@@ -73,7 +90,8 @@ def test_a_state_dict_of_its_own_resumes_per_rank(run):
 def test_a_state_dict_of_its_own_fits_only_its_own_classes(run, make, match):
     save(run, job(model := mlp(), Lookahead(optim.Adam(model.parameters())))[0])
     state, _ = job(model := mlp(), make(model.parameters()))
-    assert_refused(run, {"model": model, "optimizer": state["optimizer"]}, match)
+    with pytest.raises(StateMismatchError, match=match):
+        restore(run, state)
     assert restore(run, state, only="model").step == 1
 
 
@@ -129,12 +147,13 @@ def unfreezing(make=optim.AdamW, listed=nn.Module.parameters, extend_schedule=Fa
     model[1:].requires_grad_(False)
     optimizer = make(listed(model[0]))
     scheduler = optim.lr_scheduler.StepLR(optimizer, 2)
+    base_options = {k: v for k, v in optimizer.base.defaults.items() if k != "lr"} if make is Wrapper else {}
 
     def step(number):
         if number in (1, 2):
             model[number].weight.requires_grad_()
             model[number].bias.requires_grad_(number == 1)
-            optimizer.add_param_group({"params": listed(model[number]), "lr": number / 10})
+            optimizer.add_param_group({"params": listed(model[number]), "lr": number / 10, **base_options})
             scheduler.base_lrs += [number / 10] * extend_schedule
         return learn(model, optimizer), scheduler.step()
 
