@@ -9,6 +9,7 @@ from dist_ckpt.errors import some
 
 GLOBAL_RNG = "%rng"
 DCP_INDEX = "%dcp"
+ZEROS = "%zeros"  # for each rank, the tensors that it held as zeros while another rank may have worked on them
 _NOT_TEXT = "%#"
 
 

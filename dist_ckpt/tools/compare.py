@@ -14,7 +14,7 @@ import numpy as np
 from dist_ckpt.events import Meter
 from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
-from dist_ckpt.format.keys import GLOBAL_RNG, is_chosen, is_ranks_key, is_under, join_key, owner_of, state_key
+from dist_ckpt.format.keys import GLOBAL_RNG, ZEROS, is_chosen, is_ranks_key, is_under, join_key, owner_of, state_key
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.run.provenance import config_changes
 from dist_ckpt.sources import contents
@@ -97,7 +97,7 @@ def _per_rank_keys(checkpoint: Checkpoint) -> set[str]:
 
 def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
     """Values, and the tensors that are not inside a value."""
-    values = [key for key in checkpoint.value_keys() if not is_ranks_key(key)]
+    values = [key for key in checkpoint.value_keys() if not is_ranks_key(key) and key != ZEROS]
     inner = {
         node["key"]
         for key in values
