@@ -26,6 +26,7 @@ class Role(enum.IntEnum):
     PRIVATE = 2  # always per rank
     ALIKE = 3  # probably replicas: compared like SHARED ones, but stored per rank if they differ
     SPARE = 4  # a restored copy that this rank has not changed; left out if another rank has changed its own
+    BLANK = 5  # zeros that this rank has never changed; left out if another rank has anything else
 
 
 class LiveTensor(NamedTuple):
