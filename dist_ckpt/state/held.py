@@ -29,8 +29,9 @@ _OPTIMIZER_PARTS = ("state", "param_groups", "defaults")
 
 def held_by(wrapper: Any) -> Held:
     """What the wrapper refers to, nearest first. It may save only some of it."""
+    first = itertools.chain(_members(wrapper), _free_variables(wrapper))
     found, seen, visits = {}, {id(wrapper)}, _MAX_VISITS
-    queue = deque([("", 1, itertools.chain(_members(wrapper), _free_variables(wrapper)))])
+    queue: deque[tuple[str, int, Iterable[tuple[Any, Any]]]] = deque([("", 1, first)])
     while queue and visits:
         path, depth, members = queue.popleft()
         for name, value in list(itertools.islice(members, visits // 2 + 1)):
@@ -42,7 +43,7 @@ def held_by(wrapper: Any) -> Held:
             if issubclass(cls, _SOUGHT):
                 found[f"{path}{name}"] = value
             if depth < _MAX_DEPTH and not issubclass(cls, torch.nn.Module | LRScheduler):
-                queue.append((f"{path}{name}.", depth + 1, iter(_members(value))))
+                queue.append((f"{path}{name}.", depth + 1, _members(value)))
     return found
 
 

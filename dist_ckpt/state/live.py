@@ -15,7 +15,7 @@ from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.held import class_mismatch
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
-from dist_ckpt.state.ownership import note_restored
+from dist_ckpt.state.ownership import note_restored, own_zeros
 from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
 from dist_ckpt.state.plain import FolderAdapter, PlainAdapter, content_of, is_plain
 from dist_ckpt.state.replicas import mark_replicas
@@ -117,6 +117,7 @@ class LiveState:
                 adapter = PerRankAdapter(adapter, None)
             adapter.plan(source)
             self._chosen.append(adapter)
+        self._zeros = own_zeros(source)
         if with_rng:
             stored = [key for key in source.checkpoint.value_keys() if is_under(key, GLOBAL_RNG)]
             streams = rng.global_streams(wake_accelerator=len(stored) > 3)
@@ -130,13 +131,13 @@ class LiveState:
 
     def apply(self, source: Source) -> None:
         with rng.keep_global_rng():
+            for tensor in self._zeros:
+                tensor.zero_()
             for key, live, whole in source.expanded:
                 _load(key, write_expanded, live, whole)
             for adapter in self._chosen:
                 _load(adapter.key, adapter.apply)
-        for one in (*(adapter.obj for adapter in self._chosen), *_held(self._chosen)):
-            if isinstance(one, torch.optim.Optimizer):
-                note_restored(one)
+        note_restored(source, [*(adapter.obj for adapter in self._chosen), *_held(self._chosen)])
         for adapter in self._global_streams:  # last, since loading an object may draw from them
             _load(adapter.key, adapter.apply)
 
@@ -172,7 +173,9 @@ def _held(adapters: list[Adapter]) -> list[Any]:
 
 def _named_after_parameters(found: list[Adapter]) -> list[Adapter]:
     """Opens the dicts that are keyed by parameters. Each object is named after its parameter, or else by its place."""
-    waiting = [adapter for adapter in found if is_by_parameter(adapter.obj) and isinstance(_inner(adapter), PlainAdapter)]
+    waiting = [
+        adapter for adapter in found if is_by_parameter(adapter.obj) and isinstance(_inner(adapter), PlainAdapter)
+    ]
     if not waiting:
         return found
     found = [adapter for adapter in found if adapter not in waiting]
@@ -183,7 +186,9 @@ def _named_after_parameters(found: list[Adapter]) -> list[Adapter]:
     for adapter in waiting:
         content = {names.get(id(one), place): value for place, (one, value) in enumerate(adapter.obj.items())}
         opened = list(_container_adapters(adapter.key, content, is_saved=type(_inner(adapter)) is PlainAdapter))
-        found += [PerRankAdapter(one, adapter.rule) for one in opened] if isinstance(adapter, PerRankAdapter) else opened
+        found += (
+            [PerRankAdapter(one, adapter.rule) for one in opened] if isinstance(adapter, PerRankAdapter) else opened
+        )
     return found
 
 

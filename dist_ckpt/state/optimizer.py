@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.format.keys import group_key, is_under, join_key, state_key, stray_key, unnamed
+from dist_ckpt.format.keys import group_key, join_key, state_key, stray_key, unnamed
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
@@ -18,7 +18,7 @@ from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.held import Held, held_by, saved_classes
-from dist_ckpt.state.ownership import address_of, is_kept_elsewhere, is_stock, keeper, state_record, untouched
+from dist_ckpt.state.ownership import is_kept_elsewhere, is_stock, keeper, state_record, untouched
 from dist_ckpt.state.saved_groups import AddedGroup, SavedGroups, group_record
 from dist_ckpt.state.source import PlannedValue, Source, built, malformed
 from dist_ckpt.state.tensors import CPU, DTYPE_NAMES, is_dense, is_lazy, new_tensor, same_bits, torch_dtype
@@ -69,7 +69,7 @@ class OptimizerAdapter(Adapter):
         return ObjectEntry(self.kind, type(self._inner).__name__, holds=self._holds)
 
     def specialized(self, saved: ObjectEntry | None) -> Adapter:
-        """A state dict of the optimizer's own making is stored as it is. Asking for one may take a step, as DCP does."""
+        """A state dict of the optimizer's own making is stored as it is. Asking for one may take a step."""
         if saved is not None:
             return WrapperAdapter(self.key, self.obj) if saved.kind == WrapperAdapter.kind else self
         self._packed = self._inner.state_dict()
@@ -137,28 +137,14 @@ class OptimizerAdapter(Adapter):
             # What state_dict() made up is for load_state_dict() to turn back.
             record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
         out.values[key] = out.values[key]._replace(tree=record)
-        if name.role == Role.SHARED and not out.private:
-            self._note_untouched(out, key, parameter)
-
-    def _note_untouched(self, out: Capture, key: str, parameter: torch.Tensor) -> None:
-        """What another rank may be working on instead. It is no replica of that rank's."""
-        record = out.values[key].tree
-        for node in tensor_nodes(record["state"]) if self._untouched.zeros else ():
-            tensor = out.tensors[node["key"]]
-            if is_under(node["key"], key) and address_of(tensor.shard.local) in self._untouched.zeros:
-                out.tensors[node["key"]] = tensor._replace(role=Role.SPARE)
-                record.setdefault("zeros", []).append(node["key"])
-        if id(parameter) in self._untouched.parameters:
-            record["spare"] = True
-        if record.keys() & {"zeros", "spare"}:
-            out.add_tree(key, record)
+        if name.role == Role.SHARED and not out.private and id(parameter) in self._untouched.parameters:
+            out.add_tree(key, {**record, "untouched": self._untouched.parameters[id(parameter)]})
 
     def plan(self, source: Source) -> None:
         records = self.saved_groups.records(source, self.key)
         self._added = self.saved_groups.plan_additions(records, self.obj)
         self._groups = self._plan_groups(source, records)
         self._strays: set[str] = set()
-        self._zeros: list[torch.Tensor] = []
         for group in self.obj.param_groups:
             for option in filter(is_dense, group.values()):
                 source.reserve(option)
@@ -177,16 +163,7 @@ class OptimizerAdapter(Adapter):
                 place = functools.partial(self._place, view, key, record, parameter, plan.counts_on_device)
                 planned = view.subtree(key, None if is_dropped else record["state"], place)
                 self._planned_states[id(parameter)] = planned, record.get("derived", [])
-                if view is source and source.checkpoint.value_sources(key):
-                    self._plan_zeros(source, planned, record.get("zeros", []))
         self._planned = source.value(self.key)
-
-    def _plan_zeros(self, source: Source, planned: PlannedValue, keys: list[str]) -> None:
-        """What this rank saved as zeros is stored as the rank that worked on it had it."""
-        for node in tensor_nodes(planned.tree) if source.saved_rank is not None else ():
-            if node["key"] in keys:
-                self._zeros.append(planned.tensors[id(node)])
-                source.settle(node["key"])
 
     def build(self, source: Source) -> None:
         self._options = [_build_options(group) for group in self._groups]
@@ -269,8 +246,6 @@ class OptimizerAdapter(Adapter):
         return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
 
     def apply(self) -> None:
-        for tensor in self._zeros:
-            tensor.detach().zero_()
         for added, options in zip(self._added, self._options[len(self._options) - len(self._added) :], strict=True):
             self.saved_groups.add(self.obj, added, options[0])
         packed: dict[Any, Any] = dict(self._value["state"])

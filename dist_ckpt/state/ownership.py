@@ -6,7 +6,7 @@ has changed. Some optimizers make zeros on every rank, and those count as not ch
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dist_ckpt.format.keys import ZEROS
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.state.adapter import leaves
 from dist_ckpt.state.source import Source, malformed
@@ -41,7 +42,7 @@ class Untouched(NamedTuple):
 
     restored: set[Hashable]  # the addresses of tensors that are as they were restored
     zeros: set[Hashable]  # and of those that have never held anything else
-    parameters: set[int]  # the ids of those whose whole state is as it was restored
+    parameters: dict[int, str]  # by id, those whose whole state is "zeros" or as it was "restored"
 
 
 _baselines = WeakIdKeyDictionary()  # by optimizer
@@ -76,15 +77,23 @@ def is_one_of_many() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
-def note_restored(optimizer: Any) -> None:
-    if is_one_of_many() and not is_stock(optimizer):
-        counts = {id(parameter): _numbers_in(state) for parameter, state in states_of(optimizer)}
-        _baselines[optimizer] = _Baseline({**_fingerprints(_tensors_of(optimizer))}, counts)
+def note_restored(source: Source, objects: Iterable[Any]) -> None:
+    """State that was stored per rank is this rank's own, and never a spare copy of another's."""
+    optimizers = [one for one in objects if isinstance(one, torch.optim.Optimizer) and not is_stock(one)]
+    if not (optimizers and is_one_of_many()):
+        return
+    reads = () if source.resized else (*source.new_reads, *source.live_reads)
+    own = {address_of(read.shard.local) for read in reads if source.checkpoint.tensor_sources(read.stored.key)}
+    for optimizer in optimizers:
+        tensors = _tensors_of(optimizer)
+        marks = {place: None if address_of(tensors[place]) in own else one for place, one in _fingerprints(tensors).items()}
+        numbers = {id(parameter): _numbers_in(state) for parameter, state in states_of(optimizer)}
+        _baselines[optimizer] = _Baseline(marks, numbers)
 
 
 def untouched(optimizer: Any) -> Untouched:
     """A tensor that has once been seen to change is not looked at again."""
-    found = Untouched(set(), set(), set())
+    found = Untouched(set(), set(), {})
     if is_stock(optimizer) or not is_one_of_many():
         return found
     baseline, tensors = _baselines.setdefault(optimizer, _Baseline({}, {})), _tensors_of(optimizer)
@@ -99,9 +108,13 @@ def untouched(optimizer: Any) -> Untouched:
             baseline.tensors[place] = None
     for parameter, state in states_of(optimizer):
         addresses = set(map(address_of, plain_tensors(state)))
-        is_same = addresses - found.restored <= found.zeros and baseline.numbers.get(id(parameter)) == _numbers_in(state)
-        if is_same and addresses & found.restored:
-            found.parameters.add(id(parameter))
+        is_same = addresses - found.restored <= found.zeros and baseline.numbers.get(id(parameter)) == _numbers_in(
+            state
+        )
+        if addresses and addresses <= found.zeros:
+            found.parameters[id(parameter)] = "zeros"
+        elif addresses and is_same:
+            found.parameters[id(parameter)] = "restored"
     return found
 
 
@@ -118,24 +131,38 @@ def keeper(source: Source, key: str) -> Source:
 
 def is_kept_elsewhere(source: Source, key: str, record: Tree) -> bool:
     """Whether this rank saved a spare copy, and another rank has since shown that it keeps the state."""
-    if source.saved_rank is None or not record.get("spare"):
+    if source.saved_rank is None or record.get("untouched") != "restored":
         return False
     return any(claim > _claim(record) for claim in _claims(source, key).values())
 
 
-def _claims(source: Source, key: str) -> dict[int, tuple[bool, int, bool]]:
+def own_zeros(source: Source) -> list[torch.Tensor]:
+    """The planned tensors that this rank saved as zeros. They are stored as the rank that worked on them had them."""
+    sources = source.checkpoint.value_sources(ZEROS)
+    if source.resized or not sources or sources[source.rank] < 0:
+        return []
+    keys = source.checkpoint.value(ZEROS, source.rank)
+    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
+        raise malformed(ZEROS)
+    zeros = set(keys)
+    reads = [read for read in (*source.new_reads, *source.live_reads) if read.stored.key in zeros]
+    for read in reads:
+        source.settle(read.stored.key)
+    return [read.shard.local for read in reads]
+
+
+def _claims(source: Source, key: str) -> dict[int, tuple[bool, bool, bool]]:
     ranks = sorted(set(source.checkpoint.value_sources(key) or ()) - {-1})
     return {rank: _claim(state_record(source.checkpoint.value(key, rank), key)) for rank in ranks}
 
 
-def _claim(record: Tree) -> tuple[bool, int, bool]:
+def _claim(record: Tree) -> tuple[bool, bool, bool]:
     """Highest for the rank that worked on the state."""
-    return bool(record["state"]), -len(record.get("zeros", ())), not record.get("spare")
+    return bool(record["state"]), record.get("untouched") != "zeros", "untouched" not in record
 
 
 def state_record(tree: Tree, key: str) -> Tree:
-    shaped = isinstance(tree, dict) and {"state", "dtype"} <= tree.keys()
-    if not (shaped and all(isinstance(tree.get(name, []), list) for name in ("derived", "zeros"))):
+    if not (isinstance(tree, dict) and {"state", "dtype"} <= tree.keys() and isinstance(tree.get("derived", []), list)):
         raise malformed(key)
     return tree
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from dist_ckpt.format.keys import ZEROS
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.ownership import address_of, is_one_of_many, is_stock, plain_tensors, states_of, untouched
 
@@ -27,22 +28,31 @@ def mark_replicas(out: Capture, bare: Collection[Any], held: Collection[Any]) ->
         if tensor.role != Role.LOOSE and tensor.shard.local.numel():
             roles[address_of(tensor.shard.local)] = tensor.role
     spare: set[Hashable] = set()
+    zeros: set[Hashable] = set()
     for optimizer in optimizers:
-        restored = untouched(optimizer).restored
+        restored, blank, _ = untouched(optimizer)
         for parameter, state in states_of(optimizer):
             role = next((roles.get(address_of(one)) for one in plain_tensors(parameter)), None)
             addresses = [address_of(one) for one in plain_tensors(state)]
             if role == Role.SHARED:
-                spare.update(restored.intersection(addresses) - set(map(address_of, plain_tensors(parameter))))
+                own = set(addresses) - set(map(address_of, plain_tensors(parameter)))
+                spare |= own & restored
+                zeros |= own & blank
             if role in (Role.SHARED, Role.ALIKE):  # other optimizers may keep state that differs by rank on purpose
                 for address in addresses:
                     roles.setdefault(address, role if is_stock(optimizer) else Role.ALIKE)
+    zero_keys = []
     for key, tensor in out.tensors.items():
         address = address_of(tensor.shard.local)
-        if address in spare and tensor.role != Role.PRIVATE:
+        if address in zeros and tensor.role != Role.PRIVATE:
+            out.tensors[key] = tensor._replace(role=Role.BLANK)
+            zero_keys.append(key)
+        elif address in spare and tensor.role != Role.PRIVATE:
             out.tensors[key] = tensor._replace(role=Role.SPARE)
         elif tensor.role == Role.LOOSE and roles.get(address) in (Role.SHARED, Role.ALIKE):
             out.tensors[key] = tensor._replace(role=roles[address])
+    if zero_keys:
+        out.add_tree(ZEROS, zero_keys, Role.PRIVATE)
 
 
 def _roles(module: nn.Module) -> Iterator[tuple[torch.Tensor, Role]]:

@@ -63,7 +63,9 @@ def _completed(tree: Tree, other: Tree) -> Tree:
     mine, theirs = _entries(tree), _entries(other)
     if mine is None or theirs is None:
         return tree
-    entries = {label: (name, _completed(one, theirs.get(label, (name, None))[1])) for label, (name, one) in mine.items()}
+    entries = {
+        label: (name, _completed(one, theirs.get(label, (name, None))[1])) for label, (name, one) in mine.items()
+    }
     lacking = {label: entry for label, entry in theirs.items() if label not in mine}
     if any(tensor_nodes([one for _, one in lacking.values()])):
         entries.update(lacking)

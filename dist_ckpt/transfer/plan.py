@@ -27,7 +27,7 @@ _TINY_BYTES = KIB
 _SMALL_BYTES = 64 * KIB
 _WRITERS_OF_SMALL = 8
 
-PROBABLE = (Role.ALIKE, Role.SPARE)  # probable replicas
+PROBABLE = (Role.ALIKE, Role.SPARE, Role.BLANK)  # probable replicas
 
 _Geometry = tuple[Shape, tuple[Box, ...]]
 
@@ -132,11 +132,11 @@ class WritePlan:
         parted = [item.key for item in map(self._compared.__getitem__, columns_that_differ) if item.role == Role.ALIKE]
         if parted and not self._is_in_doubt:
             return None
-        if self._is_new and (unexpected := [key for key in parted if key not in self._spare]):
+        if parted and self._is_new:
             log.warning(
                 "%s differ between ranks, so each rank's copy is saved. If they are replicas, they have diverged. If "
                 "they are not, give each its own name in the state, or wrap the object in PerRank.",
-                some(unexpected, 4),
+                some(parted, 4),
             )
         self._is_new, self._is_in_doubt = False, bool(parted)
         division, load = Division({}, {}, [], []), self._load.copy()
@@ -189,7 +189,6 @@ class WritePlan:
             for key, role, dtype, geometry in cohort.items.tensors:
                 held.setdefault(key, []).append((number, role, dtype, geometry))
         items, sized = [], []
-        self._spare = {key for key, entries in held.items() if all(entry[1] == Role.SPARE for entry in entries)}
         for key, entries in held.items():
             entries = _reconciled(entries)
             _, role, dtype, _ = entries[0]
@@ -297,8 +296,9 @@ class WritePlan:
 
 
 def _reconciled(entries: list[tuple[int, int, str, int]]) -> list[tuple[int, int, str, int]]:
-    """Spare copies yield to changed ones. What is a probable replica on one rank is compared as such on all."""
-    entries = [entry for entry in entries if entry[1] != Role.SPARE] or entries
+    """Untouched copies yield to changed ones. A probable replica on one rank is compared as such on all."""
+    for yielding in (Role.BLANK, Role.SPARE):
+        entries = [entry for entry in entries if entry[1] != yielding] or entries
     roles = {role for _, role, _, _ in entries}
     if roles.isdisjoint(PROBABLE) or not roles <= {Role.LOOSE, *PROBABLE}:
         return entries

@@ -47,7 +47,9 @@ def optimizers():
     """For each name, a function from a model to its optimizer."""
     import pytorch_optimizer as package
 
-    found = {name: functools.partial(_build, package.load_optimizer(name)) for name in package.get_supported_optimizers()}
+    found = {
+        name: functools.partial(_build, package.load_optimizer(name)) for name in package.get_supported_optimizers()
+    }
     for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"):
         found[name] = lambda model, name=name: getattr(package, name)(torch.optim.AdamW(model.parameters(), 0.01))
     for name in ("SAM", "LookSAM", "FriendlySAM"):
@@ -79,7 +81,9 @@ def _build(cls, model):
     if cls.__name__ == "SpectralSphere":
         return cls([parameter for parameter in model.parameters() if parameter.ndim == 2])
     if "muon" in cls.__name__.lower() or cls.__name__ == "AdaGO":
-        groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == m], "use_muon": m} for m in (True, False)]
+        groups = [
+            {"params": [p for p in model.parameters() if (p.ndim > 1) == m], "use_muon": m} for m in (True, False)
+        ]
         return cls(groups, **options)
     return cls(model.parameters(), **options)
 

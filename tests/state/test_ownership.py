@@ -25,10 +25,10 @@ class Owning(optim.Optimizer):
     def step(self):
         for number, parameter in enumerate(self.param_groups[0]["params"]):
             owner = number % dist.get_world_size()
-            if owner == dist.get_rank() or self.style == "zeros elsewhere":
+            if owner == dist.get_rank() or "zeros" in self.style:
                 state = self.state[parameter]
                 momentum = state.setdefault("momentum", torch.zeros_like(parameter))
-                if self.style != "wrapped":
+                if "wrapped" not in self.style:
                     state["step"] = state.get("step", 0) + 1
             if owner == dist.get_rank():
                 parameter.data -= momentum.data.lerp_(parameter.grad, 0.3) / state.get("step", 9)
@@ -51,8 +51,8 @@ def learn(state, number):
 def train(rank, run, style, stops):
     """Saves at each stop. Returns the weights, and how many parameters this rank had state for after the restore."""
     state = build(style)
-    with Checkpointer(run, {k: Forwarding(v) if style == "wrapped" else v for k, v in state.items()}) as ckpt:
-        warnings.simplefilter("ignore" if style == "wrapped" else "error", UserWarning)
+    with Checkpointer(run, {k: Forwarding(v) if "wrapped" in style else v for k, v in state.items()}) as ckpt:
+        warnings.simplefilter("ignore" if "wrapped" in style else "error", UserWarning)
         restored = ckpt.restore(read_back=True)
         step, held = restored.step if restored else 0, len(state["optimizer"].state)
         for stop in stops:
@@ -62,7 +62,7 @@ def train(rank, run, style, stops):
     return look(state["model"]), held
 
 
-@pytest.mark.parametrize("style", ["absent elsewhere", "zeros elsewhere", "wrapped"])
+@pytest.mark.parametrize("style", ["absent elsewhere", "zeros elsewhere", "wrapped", "wrapped, with zeros"])
 def test_owned_state_survives_any_series_of_resizes(run, style):
     ((expected, _),) = run_ranks(1, train, f"{run}-whole", style, [7])
     jobs = [(2, [1]), (2, [1]), (1, [2]), (2, [3, 4]), (2, [5]), (3, [5]), (3, [6]), (2, [7])]
@@ -92,5 +92,26 @@ def test_copies_that_two_ranks_changed_must_be_equal(run):
         next(iter(state["optimizer"].state.values()))["momentum"] += rank
         with pytest.raises(StateMismatchError, match="momentum should be the same"):
             save(run, state)
+
+    run_ranks(2, work)
+
+
+def test_state_that_differs_by_rank_behind_a_wrapper_is_never_taken_for_a_spare_copy(run):
+    def work(rank):
+        def momentum(state):
+            return next(iter(state["optimizer"].inner.state.values()))["momentum"]
+
+        def wrapped():
+            return {name: Forwarding(one) for name, one in build("wrapped, with zeros").items()}
+
+        learn({name: one.inner for name, one in (state := wrapped()).items()}, 0)
+        momentum(state).add_(rank + 1)
+        save(run, state)
+        restore(run, state := wrapped())
+        if rank:
+            momentum(state).add_(1)
+        save(run, state)
+        restore(run, again := wrapped())
+        assert_same(momentum(again), momentum(state))
 
     run_ranks(2, work)

@@ -3,7 +3,6 @@
 import logging
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.checkpoint import state_dict as dcp
@@ -185,7 +184,10 @@ def test_replicas_are_checked_and_hashed_whole_only_once(run, monkeypatch):
                 learn(model, optimizer)
                 ckpt.save(2)
                 assert not hashed, name
-                for tensor in (weight := model.module[0].weight.data, optimizer.state[model.module[0].weight]["exp_avg"]):
+                for tensor in (
+                    weight := model.module[0].weight.data,
+                    optimizer.state[model.module[0].weight]["exp_avg"],
+                ):
                     before = tensor.clone()
                     tensor += rank
                     with pytest.raises(StateMismatchError, match="should be the same on ranks 0 and 1"):
