@@ -104,7 +104,8 @@ def test_state_that_differs_by_rank_behind_a_wrapper_is_never_taken_for_a_spare_
         def wrapped():
             return {name: Forwarding(one) for name, one in build("wrapped, with zeros").items()}
 
-        learn({name: one.inner for name, one in (state := wrapped()).items()}, 0)
+        state = wrapped()
+        learn({name: one.inner for name, one in state.items()}, 0)
         momentum(state).add_(rank + 1)
         save(run, state)
         restore(run, state := wrapped())
