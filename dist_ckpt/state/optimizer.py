@@ -72,8 +72,11 @@ class OptimizerAdapter(Adapter):
         """A state dict of the optimizer's own making is stored as it is. Asking for one may take a step."""
         if saved is not None:
             return WrapperAdapter(self.key, self.obj) if saved.kind == WrapperAdapter.kind else self
-        self._packed = self._inner.state_dict()
-        return self if _is_usual(self._packed, self._inner) else WrapperAdapter(self.key, self.obj, self._packed)
+        has_hooks = getattr(self._inner, "_optimizer_state_dict_post_hooks", None)
+        if getattr(self._inner.state_dict, "__func__", None) is torch.optim.Optimizer.state_dict and not has_hooks:
+            return self
+        packed = self._inner.state_dict()
+        return self if _is_usual(packed, self._inner) else WrapperAdapter(self.key, self.obj, packed)
 
     @functools.cached_property
     def held(self) -> Held:
@@ -99,7 +102,7 @@ class OptimizerAdapter(Adapter):
         return [self._names[id(parameter)].name for parameter in group["params"]]
 
     def capture(self, out: Capture) -> None:
-        packed = dict(self._packed)
+        packed = dict(self._inner.state_dict())
         self._holds, self._untouched = saved_classes(self.held, packed), untouched(self._inner)
         states, groups = dict(packed.pop("state")), packed.pop("param_groups")
         for index, (group, live) in enumerate(zip(groups, self.obj.param_groups, strict=True)):

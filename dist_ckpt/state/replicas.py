@@ -24,7 +24,8 @@ def mark_replicas(out: Capture, bare: Collection[Any], held: Collection[Any]) ->
         return
     found = sorted((pair for module in modules for pair in _roles(module)), key=lambda pair: pair[1] == Role.SHARED)
     roles = {address_of(one): role for parameter, role in found for one in plain_tensors(parameter)}
-    for tensor in out.tensors.values():  # what a bare object says of a parameter goes first
+    whole = {key: one for key, one in out.tensors.items() if one.shard.shape == one.shard.local.shape}
+    for tensor in whole.values():  # what a bare object says of a parameter goes first
         if tensor.role != Role.LOOSE and tensor.shard.local.numel():
             roles[address_of(tensor.shard.local)] = tensor.role
     spare: set[Hashable] = set()
@@ -42,7 +43,7 @@ def mark_replicas(out: Capture, bare: Collection[Any], held: Collection[Any]) ->
                 for address in addresses:
                     roles.setdefault(address, role if is_stock(optimizer) else Role.ALIKE)
     zero_keys = []
-    for key, tensor in out.tensors.items():
+    for key, tensor in whole.items():
         address = address_of(tensor.shard.local)
         if address in zeros and tensor.role != Role.PRIVATE:
             out.tensors[key] = tensor._replace(role=Role.BLANK)
