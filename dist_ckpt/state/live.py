@@ -83,8 +83,8 @@ class LiveState:
         """Check every chosen object, and ask for its data."""
         self._chosen: list[Adapter] = []
         self._global_streams: list[Adapter] = []
-        parameters = self._name_parameters()
-        groups = SavedGroups(source.checkpoint, parameters if add_groups else {})
+        self._name_parameters()
+        groups = SavedGroups(source.checkpoint, self._parameters() if add_groups else {})
         for adapter in map(_inner, self.adapters):
             if isinstance(adapter, OptimizerAdapter | stateful.SchedulerAdapter):
                 adapter.saved_groups = groups
@@ -141,19 +141,23 @@ class LiveState:
         for adapter in self._global_streams:  # last, since loading an object may draw from them
             _load(adapter.key, adapter.apply)
 
-    def _name_parameters(self) -> dict[str, torch.Tensor]:
-        """Returns the tensors that an optimizer could have, by key."""
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        """The tensors that an optimizer could be given, by key. A module's state dict may show copies of its own."""
+        found: dict[str, torch.Tensor] = {}
+        for adapter in self.adapters:
+            own = set(map(id, adapter.obj.parameters())) if isinstance(adapter.obj, torch.nn.Module) else None
+            found.update((key, tensor) for key, tensor in adapter.named_tensors() if own is None or id(tensor) in own)
+        return found
+
+    def _name_parameters(self) -> None:
         names: dict[int, ParameterName] = {}
-        tensors: dict[str, torch.Tensor] = {}
         for adapter in self.adapters:
             role = Role.SHARED if isinstance(adapter, ModuleAdapter) else Role.LOOSE
             for key, tensor in adapter.named_tensors():
                 names.setdefault(id(tensor), ParameterName(key, role, is_stored=True))
-                tensors[names[id(tensor)].name] = tensor
         for adapter in map(_inner, self.adapters):
             if isinstance(adapter, OptimizerAdapter):
                 adapter.known_parameters = names
-        return tensors
 
 
 def _load(key: str, action: Callable[..., None], *arguments: object) -> None:

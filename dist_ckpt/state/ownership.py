@@ -86,7 +86,9 @@ def note_restored(source: Source, objects: Iterable[Any]) -> None:
     own = {address_of(read.shard.local) for read in reads if source.checkpoint.tensor_sources(read.stored.key)}
     for optimizer in optimizers:
         tensors = _tensors_of(optimizer)
-        marks = {place: None if address_of(tensors[place]) in own else one for place, one in _fingerprints(tensors).items()}
+        marks = {
+            place: None if address_of(tensors[place]) in own else one for place, one in _fingerprints(tensors).items()
+        }
         numbers = {id(parameter): _numbers_in(state) for parameter, state in states_of(optimizer)}
         _baselines[optimizer] = _Baseline(marks, numbers)
 

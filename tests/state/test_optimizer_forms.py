@@ -211,6 +211,15 @@ def test_a_group_of_parameters_outside_the_state_is_asked_for(run):
     assert_same(look(state), look(saved))
 
 
+def test_a_group_is_not_made_of_copies_that_a_state_dict_shows(run):
+    save(run, grown())
+    state, _ = unfreezing()
+    state["model"].register_state_dict_post_hook(
+        lambda _, shown, *rest: shown.update({name: one.detach() for name, one in shown.items() if name[0] != "0"})
+    )
+    assert_refused(run, state, "Add groups")
+
+
 def test_a_group_is_added_back_to_a_partitioned_optimizer(run):
     def work(rank):
         def train(seed, steps):
