@@ -16,6 +16,7 @@ from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.keys import (
     GLOBAL_RNG,
+    ZEROS,
     is_chosen,
     is_inner_key,
     is_ranks_key,
@@ -111,7 +112,7 @@ def _per_rank_keys(checkpoint: Checkpoint) -> set[str]:
 
 def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
     """Values, and the tensors that are not inside a value."""
-    values = [key for key in checkpoint.value_keys() if not (is_ranks_key(key) or is_inner_key(key))]
+    values = [key for key in checkpoint.value_keys() if not (is_ranks_key(key) or is_inner_key(key) or key == ZEROS)]
     inner = {
         node["key"]
         for key in values
@@ -155,6 +156,8 @@ def _what_counts(checkpoint: Checkpoint, key: str, tree: Tree) -> Tree:
     kind = checkpoint.contents.objects[owner].kind if owner in checkpoint.contents.objects else None
     if kind == "optimizer" and key.startswith(state_key(owner, "")) and isinstance(tree, dict):
         return tree.get("state")
+    if kind == "optimizer" and isinstance(tree, dict):  # earlier versions did not record it
+        return {name: child for name, child in tree.items() if name != "frozen"}
     if kind == "generator" or is_under(key, GLOBAL_RNG):  # its parts mean nothing alone
         return tree if any(tensor_nodes(tree)) else f"random state {checksum(msgspec.json.encode(tree))[:12]}"
     if kind == "data" and isinstance(tree, dict):
