@@ -26,7 +26,7 @@ class Scenarios(Runner):
         self._max_ranks = max_ranks
         self._numbers = itertools.count(0, 2)  # a fault with two jobs also uses the odd number
         self._frozen = []
-        self._is_behind = False  # whether the run may lack the backup's newest work
+        self._is_behind = True  # whether the run is empty, or may lack the backup's newest work
 
     def inject(self, kind, seed):
         """Start jobs until one really meets the fault. The stage stays, so one that cannot fire is found out."""
