@@ -101,7 +101,6 @@ def copy_into(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    flat = [
-        as_bits(tensor).cpu().contiguous().view(-1).view(torch.uint8) for tensor in (first, second) if tensor.numel()
-    ]
+    dense = (as_bits(tensor).cpu().contiguous() for tensor in (first, second) if tensor.numel())
+    flat = [one.as_strided((one.numel(),), (1,)).view(torch.uint8) for one in dense]  # one element has any stride
     return not flat or torch.equal(*flat)
