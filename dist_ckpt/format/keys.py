@@ -41,6 +41,11 @@ def ranks_key(owner: str) -> str:
     return f"{owner}/%ranks"
 
 
+def unsaved_key(module: str, buffer: str) -> str:
+    """For a few values of a buffer that is not saved. It lies outside the module, where no reader looks for entries."""
+    return join_key(f"%unsaved/{module}", buffer)
+
+
 def inner_optimizer_key(optimizer: str, attribute: str) -> str:
     return f"{optimizer}/%inner/{attribute}"
 
