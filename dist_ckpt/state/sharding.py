@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dist_ckpt.errors import UnsupportedStateError
-from dist_ckpt.format.layout import Box, Shape, shape_problem
-from dist_ckpt.state.tensors import DTYPE_NAMES, is_lazy, new_tensor
+from dist_ckpt.format.layout import Box, Shape, boxes_of_range, shape_problem
+from dist_ckpt.state.stand_in import StandIn
+from dist_ckpt.state.tensors import DTYPE_NAMES, is_lazy, new_tensor, part_of
 
 _Runs = list[tuple[int, int]]  # (start, length) along one dimension
 _Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
@@ -29,6 +30,25 @@ class ShardBox(NamedTuple):
         return Box(tuple(offset - origin + local for offset, origin, local in shifts), inner.sizes)
 
 
+class FlatBoxes(tuple[ShardBox, ...]):
+    """The boxes of a shard that is one run of a flattened tensor. Their local offsets are the global ones."""
+
+    start: int  # of the run
+    strides: Shape  # by which the tensor was flattened
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(shape: Shape, strides: Shape, start: int, length: int) -> FlatBoxes:
+        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        in_memory = boxes_of_range(tuple(shape[dim] for dim in order), start, start + length) if length else ()
+        boxes = (
+            Box(*(tuple(half[order.index(dim)] for dim in range(len(shape))) for half in one)) for one in in_memory
+        )
+        made = FlatBoxes(ShardBox(box, box) for box in boxes)
+        made.start, made.strides = start, strides
+        return made
+
+
 class LocalShard(NamedTuple):
     """A rank's own tensor, and where its boxes lie in the global one. A strided shard has several."""
 
@@ -36,9 +56,25 @@ class LocalShard(NamedTuple):
     shape: Shape
     boxes: tuple[ShardBox, ...]
 
+    def part(self, box: Box) -> torch.Tensor:
+        """A view of the rank's tensor. `box` lies inside the `local` of one of the boxes."""
+        if not isinstance(self.boxes, FlatBoxes):
+            return part_of(self.local, box)
+        strides = self.boxes.strides
+        first = sum(offset * stride for offset, stride in zip(box.offsets, strides, strict=True)) - self.boxes.start
+        return self.local[first:].as_strided(box.sizes, strides)
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether its shape is that of a global tensor, of which this rank may hold only a part."""
+    return isinstance(tensor, DTensor | StandIn)
+
 
 def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
     """Refuses tensors whose bytes would not tell the whole story."""
+    if isinstance(tensor, StandIn):
+        _check_plain(tensor.local, path)
+        return LocalShard(tensor.local, tuple(tensor.shape), tensor.boxes)
     local: Any = tensor
     if isinstance(tensor, DTensor):
         with torch.no_grad():
@@ -164,6 +200,8 @@ def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     made = (
         new_tensor(local.shape, dtype, local.device) if local.is_contiguous() else torch.empty_like(local, dtype=dtype)
     )
+    if isinstance(template, StandIn):
+        return template.over(made)
     if not isinstance(template, DTensor):
         return made
     return _empty_dtensor(made, template.device_mesh, template.placements, template.shape, template.stride())

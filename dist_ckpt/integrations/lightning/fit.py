@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 from dist_ckpt.checkpointer import Checkpointer
 from dist_ckpt.integrations.lightning.loops import Loops
 from dist_ckpt.integrations.lightning.position import TrainLoaderPosition
-from dist_ckpt.integrations.lightning.trainer_state import TrainerState, real_optimizers
+from dist_ckpt.integrations.lightning.trainer_state import TrainerState, real_optimizers, sharded_model
+from dist_ckpt.state.left_out import warn_of_hooks
 from dist_ckpt.state.per_rank import PerRank
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.storage import Location
@@ -22,7 +23,7 @@ class CheckpointedFit:
         self._trainer, self.loops, self._position = trainer, Loops(trainer), TrainLoaderPosition(trainer)
         self._trainer_state = TrainerState(trainer, self._progress)
         self._state: dict[str, Any] = {
-            "model": trainer.lightning_module,
+            "model": sharded_model(trainer),
             "data": self._position,
             "trainer": self._trainer_state,
             # Plateau schedulers and early stopping may look at a value that was logged before the restart.
@@ -47,6 +48,9 @@ class CheckpointedFit:
         self._checkpointer.__exit__(None if error is None else type(error))
 
     def _restore(self) -> None:
+        model, callbacks = self._trainer.strategy.model, self._trainer.callbacks
+        assert model is not None
+        warn_of_hooks("model", model, list(callbacks), "call those from the same methods of a Callback")
         self._name_optimizers()
         if self._checkpointer.restore() is not None:
             self._resume = self._trainer_state.restored

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.events import log
+from dist_ckpt.state.fsdp1 import FlatModel, units_of
 
 
 class TrainerState:
@@ -71,7 +72,10 @@ class TrainerState:
     def _shown(self) -> dict[str, Any]:
         """Entries that hooks expect to find. They refer to the live tensors, so moving one costs no second copy."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        weights = module.state_dict(keep_vars=True)
+        with FlatModel("model", sharded_model(trainer)).unflattened():
+            weights = module.state_dict(keep_vars=True)
+        for name in list(weights):  # in place, to keep the order and the dict's metadata
+            weights[name.replace("_fsdp_wrapped_module.", "")] = weights.pop(name)
         for name, value in weights.items():
             if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):  # that is known by its identity
                 weights[name] = value.detach()
@@ -81,6 +85,12 @@ class TrainerState:
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             module.CHECKPOINT_HYPER_PARAMS_KEY: copy.copy(module.hparams),
         }
+
+
+def sharded_model(trainer: pl.Trainer) -> torch.nn.Module:
+    """The LightningModule, or the FSDP1 wrapper around it, which alone knows where its parameters lie."""
+    model = trainer.strategy.model
+    return model if model is not None and units_of(model) else trainer.lightning_module
 
 
 def real_optimizers(trainer: pl.Trainer) -> list[torch.optim.Optimizer]:
