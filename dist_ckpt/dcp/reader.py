@@ -63,8 +63,8 @@ class ReadPlanner(dcp.LoadPlanner):
         return dcp.LoadPlan(items, planner_data=self._reads)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        local = self._reads[read_item.dest_index.index or 0].shard.local
-        return part_of(local, Box(read_item.dest_offsets, read_item.lengths))
+        shard = self._reads[read_item.dest_index.index or 0].shard
+        return shard.part(Box(read_item.dest_offsets, read_item.lengths))
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         return global_plan

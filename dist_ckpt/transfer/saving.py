@@ -20,7 +20,6 @@ from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.live import LiveState
 from dist_ckpt.state.sharding import ShardBox
-from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Store
 from dist_ckpt.transfer.digests import digests_of
 from dist_ckpt.transfer.plan import Assignment, Outline, WritePlan
@@ -85,7 +84,7 @@ class LiveShard(Shard):
         if self._owned is None or self._owned[:2] != (per_rank, own):
             self._owned = self._find_chunks(capture, per_rank, own)
         chunks, boxes = self._owned.chunks, self._owned.boxes
-        tensors = [part_of(capture.tensors[one.key].shard.local, box) for one, box in zip(chunks, boxes, strict=True)]
+        tensors = [capture.tensors[one.key].shard.part(box) for one, box in zip(chunks, boxes, strict=True)]
         own_values, shared_values = {}, {}
         for key, value in capture.values.items():
             if key not in division.per_rank_values:
