@@ -13,6 +13,7 @@ from dist_ckpt.format.keys import child_key, item_key
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import MAX_VALUE_DEPTH
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.sharded_tensor import to_stand_in
 from dist_ckpt.state.source import Planned, Source, built
 
 
@@ -82,7 +83,7 @@ def leaves(value: Any, key: str, path: tuple[int, ...] = ()) -> Iterator[tuple[s
 
 def dense_tensors(value: Any, key: str) -> dict[str, torch.Tensor]:
     return {
-        name: leaf
+        name: to_stand_in(leaf, name)
         for name, leaf in leaves(value, key)
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
     }

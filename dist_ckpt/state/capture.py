@@ -14,6 +14,7 @@ from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import TAG, Tree
 from dist_ckpt.state import sharding
 from dist_ckpt.state.encode import Encoder
+from dist_ckpt.state.sharded_tensor import to_stand_in
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import DTYPE_NAMES
 
@@ -40,7 +41,7 @@ class LiveValue(NamedTuple):
 def identity(tensor: torch.Tensor, shard: LocalShard) -> Hashable:
     """Equal for two names of the same tensor, and alike on ranks whose shard is empty."""
     local = shard.local
-    if isinstance(tensor, DTensor) or not local.numel():
+    if sharding.is_sharded(tensor) or not local.numel():
         return id(tensor)
     return local.data_ptr(), local.device, local.dtype, shard.shape, local.stride(), local.is_conj(), local.is_neg()
 
@@ -63,7 +64,7 @@ class Capture:
             raise UnsupportedStateError(f"Two tensors of the state are both named {key}. Rename one.")
         if shard.local.is_conj() or shard.local.is_neg():
             shard = shard._replace(local=shard.local.resolve_conj().resolve_neg())
-        role = Role.SHARED if isinstance(tensor, DTensor) else Role.PRIVATE if self.private else role
+        role = Role.SHARED if sharding.is_sharded(tensor) else Role.PRIVATE if self.private else role
         self.tensors[key] = LiveTensor(role, DTYPE_NAMES[shard.local.dtype], shard)
         return key
 
@@ -76,7 +77,8 @@ class Capture:
         objects: Mapping[int, str] | None = None,
     ) -> None:
         def on_tensor(tensor: torch.Tensor, tensor_key: str) -> Tree:
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter, DTensor):
+            tensor = to_stand_in(tensor, tensor_key)
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and not sharding.is_sharded(tensor):
                 sharding.local_shard(tensor, tensor_key)  # may know a better reason
                 raise UnsupportedStateError(
                     f"{tensor_key} is a {type(tensor).__name__}, which would come back as a plain tensor. "

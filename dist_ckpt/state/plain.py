@@ -57,7 +57,7 @@ class PlainAdapter(Adapter):
         live = self._live = dict(self.named_tensors())
         tree = source.tree(self.key)
         if self.key in live and isinstance(tree, dict) and next(tensor_nodes(tree), None) is tree:
-            source.overwrite(self.key, source.stored(tree["key"]), self.obj)
+            source.overwrite(self.key, source.stored(tree["key"]), live[self.key])
             return
 
         def place(node: Tree, stored: StoredTensor) -> torch.Tensor:

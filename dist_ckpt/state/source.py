@@ -20,6 +20,7 @@ from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.report import RestoreReport
+from dist_ckpt.state.sharded_tensor import from_stand_in
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
 
@@ -54,7 +55,7 @@ Planned = PlannedValue | torch.Tensor | Mapping[str, "Planned"]
 def built(planned: Planned) -> Any:
     """The Python value, once the tensors have been read."""
     if isinstance(planned, PlannedValue):
-        return decode(planned.tree, planned.key, lambda node: planned.tensors[id(node)], planned.objects)
+        return decode(planned.tree, planned.key, lambda node: from_stand_in(planned.tensors[id(node)]), planned.objects)
     return planned if isinstance(planned, torch.Tensor) else {name: built(one) for name, one in planned.items()}
 
 
@@ -210,7 +211,7 @@ class Source:
         if like is not None and like.is_meta:
             like = None
         tensor = None
-        if like is not None and tuple(like.shape) == stored.shape and (isinstance(like, DTensor) or not like.is_cpu):
+        if like is not None and tuple(like.shape) == stored.shape and (sharding.is_sharded(like) or not like.is_cpu):
             tensor = sharding.new_like(like, dtype)
         elif "sharded" in node:
             if isinstance(like, DTensor):
