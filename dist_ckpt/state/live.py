@@ -9,9 +9,10 @@ import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
 from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
-from dist_ckpt.state import loaders, registry, rng, stateful
+from dist_ckpt.state import left_out, loaders, registry, rng, stateful
 from dist_ckpt.state.adapter import Adapter, children, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.fsdp1_optimizer import with_flat_optimizers
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
 from dist_ckpt.state.per_rank import PerRank, PerRankAdapter
@@ -42,7 +43,7 @@ class LiveState:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
             raise UsageError('The state must be a dict from names to objects, such as {"model": model}.')
         found = [adapter for name, obj in state.items() for adapter in _adapters(join_key("", name), obj)]
-        self.adapters = sorted(found, key=lambda adapter: (_inner(adapter).order, adapter.key))
+        self.adapters = sorted(with_flat_optimizers(found), key=lambda adapter: (_inner(adapter).order, adapter.key))
 
     def capture(self) -> Capture:
         out = Capture()
@@ -60,6 +61,7 @@ class LiveState:
                     raise
                 except Exception as error:
                     raise CheckpointError(f"Getting the state of {adapter.key} raised {error!r}.") from error
+        left_out.warn_of_unsaved_state({adapter.key: adapter.obj for adapter in self.adapters})
         return out
 
     def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:
