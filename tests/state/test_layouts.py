@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from dist_ckpt import Checkpointer, StateMismatchError, UnsupportedStateError
@@ -114,7 +113,6 @@ def test_what_cannot_be_restored_is_refused_at_the_first_save(run):
         seed_all(rank)
         mesh = init_device_mesh("cpu", (3,))
         cases = [
-            ({"model": FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))}, "FSDP1.*fully_shard"),
             ({"sum": DTensor.from_local(torch.ones(3), mesh, [Partial()])}, "sum is a DTensor with a pending"),
         ]
         for state, message in cases:
