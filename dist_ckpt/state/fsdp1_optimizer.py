@@ -61,7 +61,8 @@ class FlatOptimizerAdapter(OptimizerAdapter):
     def plan(self, source: Source) -> None:
         with self._unflattened():
             super().plan(source)
-        planned, used = set(), set()
+        planned: set[str] = set()
+        used: set[str] = set()
         for given, slices in self._slices.items():
             keys = [key for key in map(self._key_of, _deciding(given, slices)) if source.has_value(key)]
             states = {key: source.subtree(key, source.tree(key)["state"]) for key in keys}
@@ -102,7 +103,8 @@ class FlatOptimizerAdapter(OptimizerAdapter):
     @contextlib.contextmanager
     def _unflattened(self) -> Iterator[list[dict[Any, Any]]]:
         """Yields a list that is given the unflattened state as it is at the end."""
-        optimizer, shown = self.obj, []
+        optimizer = self.obj
+        shown: list[dict[Any, Any]] = []
         state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
         split: dict[Any, Any] = defaultdict(dict)
         for given, own in state.items():

@@ -114,7 +114,7 @@ def _home(hook: Any) -> str:
     return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
-def _accepted(method: Callable[..., Any], **options: bool) -> dict[str, bool]:
+def _accepted(method: Callable[..., Any], **options: bool) -> dict[str, Any]:
     """The options that a method takes: a user's override may take none."""
     parameters = inspect.signature(method).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -122,7 +122,7 @@ class ModuleAdapter(Adapter):
     def apply(self) -> None:
         state = copy.copy(self._state)
         for name, value in self._value.items():
-            live = None if name in self._for_hooks else state[name]
+            live: Any = None if name in self._for_hooks else state[name]
             if is_dense(live) and is_dense(value) and not name.endswith("_extra_state") and not is_lazy(live):
                 live.data = value.to(live.device)
             state[name] = value
@@ -228,7 +228,7 @@ class ModuleAdapter(Adapter):
         """A hook that clears or replaces a buffer's data must not do that to the values that it is about to load."""
         hooked = {id(module) for module in self.obj.modules() if hooks.has_load_hook(module)}
         for name, value in state.items() if hooked else ():
-            if is_dense(value) and _is_buffer(value) and value.is_contiguous():
+            if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
                 place = self._names.locate(name)
                 if not hooked.isdisjoint(map(id, place.path)):
                     state[name] = value.clone() if id(place.owner) in hooked else value.detach()

@@ -33,7 +33,8 @@ class StandIn(torch.Tensor):
 
     def over(self, local: torch.Tensor) -> StandIn:
         """Another tensor that is sharded in the same way."""
-        return StandIn(local, self.shape, self.boxes, self.origin)
+        made: StandIn = StandIn(local, self.shape, self.boxes, self.origin)
+        return made
 
     def as_parameter(self, requires_grad: bool) -> StandIn:
         self._is_param = True  # how torch marks a subclass as an nn.Parameter

@@ -41,7 +41,7 @@ class UnsavedBuffers:
         self._buffers: dict[str, tuple[torch.Tensor, _AsBuilt]] = {}
         self._differing: list[str] = []
         for name, module, attribute in ModuleNames(root).buffers_left_out():
-            buffer = getattr(module, attribute, None)
+            buffer: Any = getattr(module, attribute, None)
             if _has_values(buffer):
                 seen = _first_seen.setdefault(root, {})
                 if name not in seen:
