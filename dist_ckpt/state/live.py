@@ -72,6 +72,7 @@ class LiveState:
                     shared.append(adapter)
             mark_replicas(out, [adapter.obj for adapter in shared], _held(shared))
         left_out.warn_of_unsaved_state({adapter.key: adapter.obj for adapter in self.adapters})
+        out.survey.finish()
         return out
 
     def stream_tokens(self, world_size: int) -> dict[str, tuple[int, int | None]]:
