@@ -97,6 +97,8 @@ class FlatOptimizerAdapter(OptimizerAdapter):
             parts = [(one, shown[0].get(one.parameter)) for one in _deciding(given, slices)]
             if joined := _join(given, [(one, own) for one, own in parts if own], before[given]):
                 state[given] = joined
+            elif before[given] and not given.numel():  # Adagrad makes state even for an empty slice
+                state[given] = before[given]
             given.grad = None
         state.update({name: own for name, own in shown[0].items() if not isinstance(name, StandIn)})
 

@@ -152,7 +152,7 @@ def test_fsdp1_resumes_exactly(run, use_orig_params):
         for name, wrap in WRAPPINGS.items():
             assert_resumes(f"{run}/{name}", wrap, use_orig_params=use_orig_params)
         if use_orig_params:
-            assert_resumes(f"{run}/frozen", partly_frozen, use_orig_params=True)
+            assert_resumes(f"{run}/frozen", partly_frozen, optimizer=optim.Adagrad, use_orig_params=True)
 
     run_ranks(3, work)
 
@@ -247,6 +247,22 @@ def test_what_fsdp1_cannot_take_is_refused_with_a_way_out(run):
             restore(run, {"model": model}, only="model")
 
     run_ranks(3, work)
+
+
+def test_a_parameter_without_moments_gets_zeros_in_a_flat_parameter(run):
+    def work(rank):
+        seed_all(0)
+        plain, model = mlp(3), FSDP(mlp(3), device_id=CPU)
+        saved, live = optim.Adam(plain.parameters()), optim.Adam(model.parameters())
+        for module, optimizer in ((plain[::2], saved), (model, live)):
+            module(torch.ones(4)).sum().backward()
+            optimizer.step()
+        save(run, {"model": plain, "optimizer": saved})
+        restore(run, {"model": model, "optimizer": live})
+        moments = [saved.state[p].get("exp_avg", torch.zeros_like(p)).flatten() for p in plain.parameters()]
+        assert_same(live.state[next(model.parameters())]["exp_avg"], torch.cat(moments).chunk(2)[rank])
+
+    run_ranks(2, work)
 
 
 class App:

@@ -81,6 +81,7 @@ MODELS = {
     "resized in place": lambda: hooked(resize, torch.zeros(1)),
     "cleared in place": lambda: hooked(resize, torch.zeros(3, 4)),
     "sized by another entry": lambda: hooked(by_count, torch.zeros(1)),
+    "from None, by another entry": lambda: hooked(by_count, None),
     "by a closure": with_closure,
     "by its parent": lambda: Parent(Memory(None)),
     "observers": quantization_aware,
