@@ -26,6 +26,7 @@ class Slice(NamedTuple):
     """One parameter of the plain model, within the tensor that an optimizer is given."""
 
     parameter: StandIn
+    given: torch.Tensor
     offset: int
 
     @property
@@ -105,7 +106,7 @@ class FlatModel:
             strides = torch.empty(shape, device="meta").stride() if flat._contiguities[index] else flat._strides[index]
             boxes = FlatBoxes.of(shape, tuple(strides), info.intra_param_start_idx or 0, length)
             made[id(module), name] = parameter = StandIn(local, shape, boxes).as_parameter(given.requires_grad)
-            self.slices.setdefault(id(given), []).append(Slice(parameter, offset if given is flat else 0))
+            self.slices.setdefault(id(given), []).append(Slice(parameter, given, offset if given is flat else 0))
             self._show(module, name, parameter)
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             self._show(module, name, made[id(first_module), first_name])

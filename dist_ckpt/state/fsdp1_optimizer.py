@@ -11,6 +11,7 @@ import torch
 
 from dist_ckpt.errors import StateMismatchError, some
 from dist_ckpt.format.keys import join_key, owner_of, state_key
+from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import tensor_nodes
 from dist_ckpt.state.adapter import Adapter
 from dist_ckpt.state.capture import Capture, Role
@@ -43,7 +44,15 @@ class FlatOptimizerAdapter(OptimizerAdapter):
         super().__init__(key, obj)
         given = [parameter for group in obj.param_groups for parameter in group["params"]]
         self._slices = {parameter: slices[id(parameter)] for parameter in given if id(parameter) in slices}
+        self._model_slices = slices
         self._joined: list[dict[str, PlannedValue]] = []  # the saved states that become one
+
+    def specialized(self, saved: ObjectEntry | None) -> Adapter:
+        """A state dict of the optimizer's own making is stored as each rank has it."""
+        if (adapter := super().specialized(saved)) is not self or saved is not None:
+            return adapter
+        with self._unflattened():
+            return super().specialized(None)
 
     def capture(self, out: Capture) -> None:
         with self._unflattened():
@@ -61,6 +70,9 @@ class FlatOptimizerAdapter(OptimizerAdapter):
     def plan(self, source: Source) -> None:
         with self._unflattened():
             super().plan(source)
+        for slices in self._model_slices.values() if self._added else ():
+            if any(id(one.parameter) in self._names for one in slices):
+                self._slices[slices[0].given] = slices
         planned: set[str] = set()
         used: set[str] = set()
         for given, slices in self._slices.items():
@@ -88,8 +100,11 @@ class FlatOptimizerAdapter(OptimizerAdapter):
                 )
 
     def apply(self) -> None:
+        count = len(self.obj.param_groups)
         with self._unflattened() as shown:
             super().apply()
+        for group in self.obj.param_groups[count:]:
+            self._flatten_added(group)
         state = self.obj.state
         before = {given: state.pop(given, {}) for given in self._slices}
         state.clear()
@@ -124,6 +139,13 @@ class FlatOptimizerAdapter(OptimizerAdapter):
             optimizer.state = state
             for group, parameters in zip(optimizer.param_groups, groups, strict=False):
                 group["params"] = parameters
+
+    def _flatten_added(self, group: dict[str, Any]) -> None:
+        """The restore has added back a group, with the plain parameters in it."""
+        given_of = {one.parameter: given for given, slices in self._slices.items() for one in slices}
+        for plain in group["params"]:
+            given_of.get(plain, plain).requires_grad_(plain.requires_grad)
+        group["params"] = list(dict.fromkeys(given_of.get(plain, plain) for plain in group["params"]))
 
     def _plain_parameters(self, given: torch.Tensor) -> list[torch.Tensor]:
         return [one.parameter for one in self._slices[given]] if given in self._slices else [given]

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dist_ckpt.format.keys import ZEROS
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.state.adapter import leaves
+from dist_ckpt.state.sharding import is_sharded
 from dist_ckpt.state.source import Source, malformed
 from dist_ckpt.state.tensors import as_bits, memory_of
 
@@ -86,7 +87,9 @@ def note_restored(source: Source, objects: Iterable[Any]) -> None:
     own = {address_of(read.shard.local) for read in reads if source.checkpoint.tensor_sources(read.stored.key)}
     for optimizer in optimizers:
         tensors = _tensors_of(optimizer)
-        marks = {place: None if address_of(tensors[place]) in own else one for place, one in _fingerprints(tensors).items()}
+        marks = {
+            place: None if address_of(tensors[place]) in own else one for place, one in _fingerprints(tensors).items()
+        }
         numbers = {id(parameter): _numbers_in(state) for parameter, state in states_of(optimizer)}
         _baselines[optimizer] = _Baseline(marks, numbers)
 
@@ -168,8 +171,12 @@ def state_record(tree: Tree, key: str) -> Tree:
 
 
 def _tensors_of(optimizer: Any) -> dict[_Place, torch.Tensor]:
-    states = ((parameter, state) for parameter, state in states_of(optimizer) if not isinstance(parameter, DTensor))
+    states = ((parameter, state) for parameter, state in states_of(optimizer) if not _is_shard(parameter))
     return {(id(parameter), n): one for parameter, state in states for n, one in enumerate(plain_tensors(state))}
+
+
+def _is_shard(parameter: torch.Tensor) -> bool:
+    return is_sharded(parameter) or hasattr(parameter, "_fsdp_flattened")
 
 
 def _numbers_in(state: Any) -> list[float]:

@@ -184,6 +184,37 @@ def test_state_that_describes_a_rank_s_run_resumes_at_the_same_size_only(run):
     run_ranks(2, resized)
 
 
+class WithZeros(optim.AdamW):
+    """Not one of torch's own, and with state that is all zeros on some ranks."""
+
+    def step(self):
+        super().step()
+        for parameter, state in self.state.items():
+            state["seen"] = torch.full_like(parameter, dist.get_rank())
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_a_group_added_in_the_run_comes_back_flat(run, use_orig_params):
+    def start(seed):
+        job = Job(fsdp1, seed, use_orig_params=use_orig_params)
+        late = list(job.model.blocks[0].parameters())
+        early = [parameter for parameter in job.model.parameters() if not any(parameter is one for one in late)]
+        job.optimizer = job.state["optimizer"] = WithZeros(early)
+        return job, late
+
+    def work(rank):
+        job, late = start(0)
+        job.train(1).model.zero_grad()
+        job.optimizer.add_param_group({"params": late, "lr": 0.02})
+        save(run, job.train(1).state)
+        expected = job.train(2).own()
+        job, _ = start(1)
+        restore(run, job.state, read_back=True)
+        assert_same(job.train(2).own(), expected)
+
+    run_ranks(3, work)
+
+
 def contiguous(net, **options):
     """torch's own gathering of moments, which is the oracle here, mixes up channels-last parameters."""
     return fsdp1(net.to(memory_format=torch.contiguous_format), **options)
