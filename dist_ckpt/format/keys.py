@@ -42,6 +42,11 @@ def ranks_key(owner: str) -> str:
     return f"{owner}/%ranks"
 
 
+def unsaved_key(module: str, buffer: str) -> str:
+    """For a few values of a buffer that is not saved. It lies outside the module, where no reader looks for entries."""
+    return join_key(f"%unsaved/{module}", buffer)
+
+
 def subclass_key(tensor: str) -> str:
     """For the record of a tensor that is of a subclass."""
     return f"{tensor}/%subclass"

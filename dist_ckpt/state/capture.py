@@ -19,6 +19,7 @@ from dist_ckpt.state import chunked, probing, sharding
 from dist_ckpt.state.encode import Encoder
 from dist_ckpt.state.flattening import can_flatten, flatten, local_of
 from dist_ckpt.state.memory import Survey, is_ordinary
+from dist_ckpt.state.sharded_tensor import to_stand_in
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import DTYPE_NAMES
 
@@ -52,7 +53,7 @@ def is_subclass(tensor: torch.Tensor) -> bool:
 
 def identity(tensor: torch.Tensor, shard: LocalShard | None) -> Hashable:
     """Equal for two names of the same tensor, and alike on ranks whose shard is empty."""
-    if shard is None or isinstance(tensor, DTensor) or not shard.local.numel():
+    if shard is None or sharding.is_sharded(tensor) or not shard.local.numel():
         return id(tensor)
     local = shard.local
     return local.data_ptr(), local.device, local.dtype, shard.shape, local.stride(), local.is_conj(), local.is_neg()
@@ -80,7 +81,7 @@ class Capture:
         first, _ = self._first_key.setdefault((identity(tensor, shard), self.private), (key, tensor))
         if first != key and may_alias:
             return first
-        role = Role.SHARED if isinstance(tensor, DTensor) else Role.PRIVATE if self.private else role
+        role = Role.SHARED if sharding.is_sharded(tensor) else Role.PRIVATE if self.private else role
         if shard is not None:
             self._store(key, role, shard)
         elif can_flatten(tensor):
@@ -136,7 +137,9 @@ class Capture:
         objects: Mapping[int, str] | None = None,
     ) -> None:
         def on_tensor(tensor: torch.Tensor, tensor_key: str) -> Tree:
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter, DTensor) and not is_subclass(tensor):
+            tensor = to_stand_in(tensor, tensor_key)
+            is_known = sharding.is_sharded(tensor) or is_subclass(tensor)
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and not is_known:
                 sharding.local_shard(tensor, tensor_key)  # may know a better reason
                 raise UnsupportedStateError(
                     f"{tensor_key} is a {type(tensor).__name__}, which would come back as a plain tensor. "

@@ -9,9 +9,10 @@ import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
 from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
-from dist_ckpt.state import loaders, registry, rng, stateful
+from dist_ckpt.state import left_out, loaders, registry, rng, stateful
 from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.fsdp1_optimizer import with_flat_optimizers
 from dist_ckpt.state.held import class_mismatch
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
@@ -47,7 +48,7 @@ class LiveState:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
             raise UsageError('The state must be a dict from names to objects, such as {"model": model}.')
         found = [adapter for name, obj in state.items() for adapter in _adapters(join_key("", name), obj)]
-        self.adapters = _in_order(_named_after_parameters(found))
+        self.adapters = _in_order(with_flat_optimizers(_named_after_parameters(found)))
 
     def capture(self) -> Capture:
         out = Capture()
@@ -70,6 +71,7 @@ class LiveState:
                 if not isinstance(adapter, PerRankAdapter):
                     shared.append(adapter)
             mark_replicas(out, [adapter.obj for adapter in shared], _held(shared))
+        left_out.warn_of_unsaved_state({adapter.key: adapter.obj for adapter in self.adapters})
         out.survey.finish()
         return out
 

@@ -24,6 +24,7 @@ from dist_ckpt.state.flattening import can_flatten, flatten, local_of
 from dist_ckpt.state.memory import Arrangement, Claims, is_ordinary
 from dist_ckpt.state.reads import ShardRead
 from dist_ckpt.state.report import RestoreReport
+from dist_ckpt.state.sharded_tensor import from_stand_in
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.subclass_reads import SubclassReads
 from dist_ckpt.state.tensors import CPU, accelerator, copy_into, new_tensor, same_bits, torch_dtype
@@ -49,7 +50,7 @@ Planned = PlannedValue | torch.Tensor | Mapping[str, "Planned"]
 def built(planned: Planned) -> Any:
     """The Python value, once the tensors have been read."""
     if isinstance(planned, PlannedValue):
-        return decode(planned.tree, planned.key, lambda node: planned.tensors[id(node)], planned.objects)
+        return decode(planned.tree, planned.key, lambda node: from_stand_in(planned.tensors[id(node)]), planned.objects)
     return planned if isinstance(planned, torch.Tensor) else {name: built(one) for name, one in planned.items()}
 
 
@@ -313,7 +314,7 @@ def malformed(key: str) -> CorruptCheckpointError:
 def _decides_layout(like: torch.Tensor, node: Tree) -> bool:
     """Moments must have their weight's memory format, even if the checkpoint does not say what that was."""
     has_format = is_ordinary(like) and like.dim() > 3 and not like.is_contiguous() and "sharded" not in node
-    return isinstance(like, DTensor) or not like.is_cpu or has_format
+    return sharding.is_sharded(like) or not like.is_cpu or has_format
 
 
 def _data_of(tensor: torch.Tensor, name: str) -> list[torch.Tensor]:
