@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --max-worker-restart=0
 
-.PHONY: demo dev test test-slow lint campaign simulate bench
+.PHONY: demo dev test test-slow lint campaign simulate sweep bench
 
 demo: $(VENV)/installed
 	$(BIN)/python launch/demo.py
@@ -31,6 +31,9 @@ campaign: $(VENV)/installed-dev
 
 simulate: $(VENV)/installed-dev
 	$(BIN)/python -m tests.simulation $(ARGS)
+
+sweep: $(VENV)/installed-sweep
+	$(BIN)/python -m tests.state.sweep $(ARGS)
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

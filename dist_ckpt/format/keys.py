@@ -117,6 +117,11 @@ def is_chosen(key: str, only: Iterable[str] | None) -> bool:
     return only is None or any(is_under(key, name) for name in only)
 
 
+def is_note_key(key: str) -> bool:
+    """Whether it only helps a restore to check or place the state, and is no part of it."""
+    return is_ranks_key(key) or key == ZEROS or is_under(key, "%unsaved") or key.endswith("/%share")
+
+
 def is_ranks_key(key: str) -> bool:
     return key.endswith("/%ranks")
 

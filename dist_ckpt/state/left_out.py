@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,13 +15,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_ckpt.errors import some
-from dist_ckpt.events import log
 from dist_ckpt.state.fsdp1 import units_of
-from dist_ckpt.state.wrappers import ModuleNames
+from dist_ckpt.state.module_names import ModuleNames
+from dist_ckpt.state.warn import not_yet_said, warn_safely
 
 _CHANGING = (torch.Tensor, np.ndarray, torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _COUNTERS = {"iter", "iters", "iteration", "iterations", "step", "steps", "count", "counter", "calls"}
-_said: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 def warn_of_unsaved_state(objects: Mapping[str, Any]) -> None:
@@ -48,23 +46,11 @@ def warn_of_hooks(key: str, root: nn.Module, objects: list[Any], way_in: str) ->
                 )
 
 
-def not_yet_said(root: nn.Module, names: list[str]) -> list[str]:
-    """Those of the names that no warning about this module has had. They count as said from now on."""
-    said = _said.setdefault(root, set()) if names else set()
-    fresh = [name for name in names if name not in said]
-    said.update(fresh)
-    return fresh
-
-
 def warn(root: nn.Module, message: str) -> None:
     """One replica speaks for all. Without a wrapper the module may be a pipeline stage, which no other rank has."""
     wrappers = [root] if isinstance(root, DistributedDataParallel) else units_of(root)[:1]
-    if wrappers and dist.get_rank(wrappers[0].process_group):
-        return
-    try:
-        warnings.warn(message, stacklevel=2)
-    except UserWarning:  # a filter that makes warnings errors must not cost a checkpoint
-        log.warning("%s", message)
+    if not wrappers or dist.get_rank(wrappers[0].process_group) == 0:
+        warn_safely(message)
 
 
 def _warn_of_metrics(key: str, root: nn.Module) -> None:

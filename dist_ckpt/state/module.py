@@ -19,12 +19,12 @@ from dist_ckpt.state import hooks
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role, tensor_node
 from dist_ckpt.state.fsdp1 import FlatModel, units_of
+from dist_ckpt.state.module_names import ModuleNames, Place
 from dist_ckpt.state.sharded_tensor import from_stand_in, to_stand_in
 from dist_ckpt.state.source import Planned, Source, built
 from dist_ckpt.state.stand_in import StandIn
 from dist_ckpt.state.tensors import CPU, is_dense, is_lazy, torch_dtype
 from dist_ckpt.state.unsaved_buffers import UnsavedBuffers
-from dist_ckpt.state.wrappers import ModuleNames, Place
 
 
 class ModuleAdapter(Adapter):

@@ -19,8 +19,9 @@ from dist_ckpt.format.keys import unsaved_key
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.state import left_out
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.module_names import ModuleNames
 from dist_ckpt.state.source import Source
-from dist_ckpt.state.wrappers import ModuleNames
+from dist_ckpt.state.warn import not_yet_said
 
 _SAMPLES = 16
 _TOLERANCE = 0.02  # another device or dtype rounds the same table differently
@@ -62,7 +63,7 @@ class UnsavedBuffers:
                     self._differing.append(f"{self._key}/{name}")
 
     def warn(self) -> None:
-        if fresh := left_out.not_yet_said(self._root, self._differing):
+        if fresh := not_yet_said(self._root, self._differing):
             left_out.warn(
                 self._root,
                 f"The buffers {some(fresh, 20)} are not persistent, so they were not restored, and they hold other "

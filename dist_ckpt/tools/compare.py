@@ -16,10 +16,9 @@ from dist_ckpt.format.document import checksum
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.keys import (
     GLOBAL_RNG,
-    ZEROS,
     is_chosen,
     is_inner_key,
-    is_ranks_key,
+    is_note_key,
     is_subclass_key,
     is_under,
     join_key,
@@ -112,7 +111,7 @@ def _per_rank_keys(checkpoint: Checkpoint) -> set[str]:
 
 def _outer_keys(checkpoint: Checkpoint, only: Collection[str]) -> list[str]:
     """Values, and the tensors that are not inside a value."""
-    values = [key for key in checkpoint.value_keys() if not (is_ranks_key(key) or is_inner_key(key) or key == ZEROS)]
+    values = [key for key in checkpoint.value_keys() if not (is_note_key(key) or is_inner_key(key))]
     inner = {
         node["key"]
         for key in values

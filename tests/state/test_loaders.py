@@ -176,18 +176,18 @@ def test_another_number_of_workers_is_refused(run):
         (lambda: StatefulDataLoader(stream().shuffle(0, buffer_size=3).map(dict), 2), "shuffle buffer"),
     ],
 )
-def test_an_order_that_is_not_saved_is_warned_of_once(run, caplog, make, words):
+def test_an_order_that_is_not_saved_is_warned_of_once(run, make, words):
     loader = make()
     next(iter(loader))
-    with Checkpointer(run, {"data": loader}) as ckpt:
+    with pytest.warns(UserWarning, match=f"data .*{words}") as said, Checkpointer(run, {"data": loader}) as ckpt:
         ckpt.save(1), ckpt.save(2)
-    assert caplog.text.count(words) == 1 and "data " in caplog.text
+    assert sum(words in str(warning.message) for warning in said) == 1
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_sound_loaders_get_no_warning(run, caplog, name):
+def test_sound_loaders_get_no_warning(run, recwarn, name):
     saved_within_an_epoch(run, LOADERS[name])
-    assert [record for record in caplog.records if record.name == "dist_ckpt" and record.levelname != "INFO"] == []
+    assert [warning for warning in recwarn if str(warning.message).startswith("data ")] == []
 
 
 def test_an_accelerate_loader_with_no_state_is_refused(run):

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError
 from dist_ckpt.format.keys import reserved_key
@@ -16,7 +17,7 @@ from dist_ckpt.state.loaders.kinds import is_datasets_stream, parts_of
 from dist_ckpt.state.loaders.resize import share_key, share_of
 from dist_ckpt.state.source import Planned, Source, built
 from dist_ckpt.state.stateful import StatefulAdapter
-from dist_ckpt.state.warn import warn_once
+from dist_ckpt.state.warn import not_yet_said, warn_safely
 
 _NOT_BEGUN = "not begun"
 
@@ -25,10 +26,13 @@ class _ReaderAdapter(StatefulAdapter):
     def _live_tensors(self) -> dict[str, torch.Tensor]:
         return {}  # asking for the state would start the loader
 
+    def _warn_once(self, message: str) -> None:
+        if not_yet_said(self.obj, [message]) and not (dist.is_initialized() and dist.get_rank()):
+            warn_safely(message)
+
     def _warn_of_shuffle_buffers(self) -> None:
         if any(is_datasets_stream(part) and _has_shuffle_buffer(part._ex_iterable) for part in parts_of(self.obj)):
-            warn_once(
-                self.obj,
+            self._warn_once(
                 f"{self.key} reads a stream with a shuffle buffer, which `datasets` leaves out of its state. "
                 "A resume skips the samples that were in the buffer.",
             )
@@ -50,8 +54,7 @@ class _LoaderAdapter(_ReaderAdapter):
         out.add_value(self._rest_key, rest)
         self._warn_of_shuffle_buffers()
         for sampler in forgetful_samplers(self.obj, iteration.state):
-            warn_once(
-                self.obj,
+            self._warn_once(
                 f"{self.key} shuffles with a {type(sampler).__name__} whose order is not in its state, so a resume "
                 f"within an epoch repeats and skips samples. {self._way_to_shuffle}",
             )
