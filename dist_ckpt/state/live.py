@@ -22,6 +22,7 @@ from dist_ckpt.state.plain import FolderAdapter, PlainAdapter, content_of, is_pl
 from dist_ckpt.state.replicas import mark_replicas
 from dist_ckpt.state.saved_groups import SavedGroups
 from dist_ckpt.state.source import Source, write_expanded
+from dist_ckpt.state.stand_in import StandIn
 from dist_ckpt.state.wrapper import WrapperAdapter
 
 
@@ -151,7 +152,9 @@ class LiveState:
         found: dict[str, torch.Tensor] = {}
         for adapter in self.adapters:
             own = set(map(id, adapter.obj.parameters())) if isinstance(adapter.obj, torch.nn.Module) else None
-            found.update((key, tensor) for key, tensor in adapter.named_tensors() if own is None or id(tensor) in own)
+            for key, tensor in adapter.named_tensors():
+                if own is None or id(tensor) in own or isinstance(tensor, StandIn):
+                    found[key] = tensor
         return found
 
     def _name_parameters(self) -> None:
