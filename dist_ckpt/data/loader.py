@@ -168,7 +168,8 @@ class ElasticDataLoader(DataPosition):
         epoch = self._epoch
         self._sampler.samples = lambda: self._order.samples(epoch, rest())
         with signals.starting_workers() if self._loader.num_workers else contextlib.nullcontext():
-            batches = iter(self._loader)
+            with torch.device("cpu") if _has_default_device() else contextlib.nullcontext():
+                batches = iter(self._loader)  # it draws a seed from our generator, which is on the host
         for part in rest():
             self._require_current(iteration)
             batch = next(batches)
@@ -298,6 +299,10 @@ def _start_worker(user_function: Callable[[int], object] | None, worker_id: int)
     object.__setattr__(info, "dataset", info.dataset.dataset)  # users expect their own dataset there
     if user_function is not None:
         user_function(worker_id)
+
+
+def _has_default_device() -> bool:
+    return torch.get_default_device().type != "cpu"
 
 
 def _unchanged(batch: Any) -> Any:

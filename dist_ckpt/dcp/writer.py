@@ -16,13 +16,17 @@ from torch.distributed.checkpoint.storage import WriteResult
 from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.receipt import Receipt, ShardFile
-from dist_ckpt.format.shards import Chunk, FilePlan, plan_files, write_shard
+from dist_ckpt.format.shards import Chunk, FilePlan, PieceBytes, plan_files, write_shard
 from dist_ckpt.run.commit import ShardReport, write_receipt
-from dist_ckpt.state.copying import bytes_of
-from dist_ckpt.state.tensors import DTYPE_NAMES, is_flat, torch_dtype
+from dist_ckpt.state.copying import ScatteredBytes
+from dist_ckpt.state.pinned import ByteRange, PinnedBuffers
+from dist_ckpt.state.tensors import DTYPE_NAMES, torch_dtype
 from dist_ckpt.storage import Store
 
 _WRITERS_THAT_COPY = 3  # each holds one file's data, which bounds the extra memory
+_WRITERS_FROM_DEVICES = 8  # each holds a pinned buffer of one file's size
+
+ChunkData = torch.Tensor | ScatteredBytes
 
 
 class ChunkPlanner(dcp.SavePlanner):
@@ -31,7 +35,7 @@ class ChunkPlanner(dcp.SavePlanner):
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self.chunks = chunks
         self._plan = dcp.SavePlan([_write_item(chunk) for chunk in chunks])
-        self._tensors: dict[tuple[str, int | None], torch.Tensor] = {}
+        self._tensors: dict[tuple[str, int | None], ChunkData] = {}
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         self._tensors = state_dict["chunks"]
@@ -45,7 +49,7 @@ class ChunkPlanner(dcp.SavePlanner):
     def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
         return new_plan
 
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+    def resolve_data(self, write_item: WriteItem) -> Any:
         return self._tensors.pop((write_item.index.fqn, write_item.index.index))  # a reused planner keeps no tensor
 
 
@@ -58,12 +62,13 @@ class _Packing(NamedTuple):
 class ShardWriter(dcp.StorageWriter):
     """Keeps its plan and its packing for as long as the chunks stay the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffers: PinnedBuffers) -> None:
+        self._buffers = buffers
         self._planner = ChunkPlanner([])
         self._packing = _Packing([], [], [])
 
     def write(
-        self, folder: Store, receipt: Receipt, chunks: Sequence[Chunk], tensors: Sequence[torch.Tensor]
+        self, folder: Store, receipt: Receipt, chunks: Sequence[Chunk], tensors: Sequence[ChunkData]
     ) -> ShardReport:
         """Write the chunks, whose data is in `tensors`, and then `receipt` with the list of their files."""
         if chunks is not self._planner.chunks:
@@ -83,11 +88,24 @@ class ShardWriter(dcp.StorageWriter):
         """Each result lists the files that its chunk went into."""
         folder, (_, chunks, files) = self._folder, plan.storage_data
         tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
+        live = {index: one for index, one in enumerate(tensors) if isinstance(one, torch.Tensor)}
+        on_devices = {index for index, one in live.items() if not one.is_cpu}
+        room = max((sum(one.size for one in file.pieces if one.index in on_devices) for file in files), default=0)
 
         def write(file: FilePlan) -> ShardFile:
-            return write_shard(folder, file, chunks, [bytes_of(tensors[index], *run) for index, *run in file.pieces])
+            ranges = [ByteRange(live[index], *run) for index, *run in file.pieces if index in live]
+            with self._buffers.fetched(ranges, room) as fetched:
+                rest = iter(fetched)
+                views: list[PieceBytes] = [
+                    next(rest) if index in live else tensors[index].part(*run) for index, *run in file.pieces
+                ]
+                return write_shard(folder, file, chunks, views)
 
-        workers = folder.writers if all(map(is_flat, tensors)) else min(folder.writers, _WRITERS_THAT_COPY)
+        workers = folder.writers
+        if any(one.is_cpu and not one.is_contiguous() for one in live.values()):
+            workers = min(workers, _WRITERS_THAT_COPY)
+        if room:
+            workers = min(workers, _WRITERS_FROM_DEVICES, self._buffers.affordable(room))
         sizes = [0] * len(chunks)
         holders: list[list[ShardFile]] = [[] for _ in chunks]
         for file, written in zip(files, folder.runtime.map(write, files, workers), strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 from xxhash import xxh3_64_digest
@@ -43,6 +43,12 @@ class PlannedPiece(NamedTuple):
     index: int  # type: ignore[assignment]
     start: int
     size: int
+
+
+class PieceBytes(Protocol):
+    """A piece's bytes. They are asked for one MiB at a time, and so need not lie together in memory."""
+
+    def __getitem__(self, where: slice, /) -> memoryview: ...
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ def _block_size(size: int) -> int:
     return min(MIB, max(16 * KIB, 1 << max(0, size.bit_length() - 4)))
 
 
-def write_shard(folder: Store, plan: FilePlan, chunks: Sequence[Chunk], views: Sequence[memoryview]) -> ShardFile:
+def write_shard(folder: Store, plan: FilePlan, chunks: Sequence[Chunk], views: Sequence[PieceBytes]) -> ShardFile:
     """Write one file from `views`, which hold the bytes of its pieces."""
     written = []
 

@@ -83,6 +83,11 @@ class BackgroundSave:
         flight.is_started = True
         return future
 
+    def outlast(self) -> None:
+        """Wait, and leave the outcome for a later call to report."""
+        if self._flight is not None and self.is_writing:
+            patiently(self._flight.ended.wait)
+
     def wait(self) -> None:
         """Wait, and raise the save's failure, once. The save stays open, since other ranks may not be waiting."""
         flight = self._flight

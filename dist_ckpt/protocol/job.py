@@ -73,7 +73,16 @@ class Job:
         return self._finish(self._begin(step, metrics, copy=False))
 
     def save_async(self, step: int, metrics: object) -> Future[str]:
-        return self.in_flight.start(step, functools.partial(self._finish, self._begin(step, metrics, copy=True)))
+        save = self._begin(step, metrics, copy=True)
+        try:
+            future = self.in_flight.start(step, functools.partial(self._finish, save))
+            if save.reads_live_state:  # only this rank waits: the others may have had memory for their copies
+                self.in_flight.outlast()
+        except BaseException:
+            if save.reads_live_state:
+                save.spoil()
+            raise
+        return future
 
     def save_and_stop(self, step: int, metrics: object) -> None:
         with self.coordinator.housekeeper.hurried():

@@ -27,6 +27,8 @@ class Division(NamedTuple):
 class Shard(ABC):
     """One rank's part of each save. `plan`, `divide` and `contents` are called on the leader only."""
 
+    reads_live_state = False  # set by a `take` that made no copy, as when there is no memory for one
+
     @abstractmethod
     def capture(self) -> bytes | None:
         """Look at the state. Returns digests of its replicas, or None if the last plan no longer fits it."""
@@ -96,8 +98,17 @@ class Save:
         except Exception as error:
             self._failure = error  # it reaches the other ranks with the outcome of their writes
         else:
-            if copy:
+            if copy and not self._shard.reads_live_state:
                 self._announce("staged", self._division.planned_bytes[self._rank])
+
+    @property
+    def reads_live_state(self) -> bool:
+        """Whether the state must stay as it is until `finish` returns."""
+        return self._shard.reads_live_state
+
+    def spoil(self) -> None:
+        """The state may change from now on, so a write that is still reading it must not count."""
+        self._failure = CheckpointError("The save was interrupted while it was writing from the live state.")
 
     def finish(self, group: Group) -> None:
         try:
@@ -129,9 +140,14 @@ class Save:
         return True
 
     def _write(self) -> ShardReport:
+        self._raise_failure()
+        report = self._shard.write(self.folder, self.attempt)
+        self._raise_failure()
+        return report
+
+    def _raise_failure(self) -> None:
         if self._failure is not None:
             raise self._failure
-        return self._shard.write(self.folder, self.attempt)
 
     def _commit(self, reports: list[ShardReport]) -> int:
         contents = self._shard.contents(self._division, reports)

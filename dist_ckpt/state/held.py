@@ -27,7 +27,7 @@ _OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.Fun
 _OPTIMIZER_PARTS = ("state", "param_groups", "defaults")
 
 
-def held_by(wrapper: Any) -> Held:
+def held_by(wrapper: Any, *, with_tensors: bool = False) -> Held:
     """What the wrapper refers to, nearest first. It may save only some of it."""
     first = itertools.chain(_members(wrapper), _free_variables(wrapper))
     found, seen, visits = {}, {id(wrapper)}, _MAX_VISITS
@@ -37,6 +37,8 @@ def held_by(wrapper: Any) -> Held:
         for name, value in list(itertools.islice(members, visits // 2 + 1)):
             visits -= 1
             cls = type(value)  # isinstance would ask a proxy, which may raise
+            if with_tensors and issubclass(cls, torch.Tensor):
+                found[f"{path}{name}"] = value
             if issubclass(cls, _OPAQUE) or id(value) in seen:
                 continue
             seen.add(id(value))

@@ -12,8 +12,9 @@ from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is
 from dist_ckpt.state import left_out, loaders, registry, rng, stateful
 from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.devices import devices_in_use, using
 from dist_ckpt.state.fsdp1_optimizer import with_flat_optimizers
-from dist_ckpt.state.held import class_mismatch
+from dist_ckpt.state.held import class_mismatch, held_by
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
 from dist_ckpt.state.ownership import note_restored, own_zeros
@@ -55,7 +56,7 @@ class LiveState:
         out = Capture()
         shared: list[Adapter] = []
         with rng.keep_global_rng():  # a state_dict() may draw from it
-            for key, stream in rng.global_streams().items():
+            for key, stream in rng.global_streams(self._devices()).items():
                 rng.StreamAdapter(key, stream).capture(out)
             self._name_parameters()
             for adapter in self.adapters:
@@ -81,12 +82,24 @@ class LiveState:
         places = [one.obj._data_parallel_place() for one in self.adapters if isinstance(one.obj, stateful.DataPosition)]
         data = next((rank for rank, size in places if size < world_size), None)
         streams = {one.key: one.obj for one in self.adapters if isinstance(one.obj, rng.RandomStream)}
-        return {key: (rng.token_of(stream), data) for key, stream in {**streams, **rng.global_streams()}.items()}
+        streams.update(rng.global_streams(self._devices()))
+        return {key: (rng.token_of(stream), data) for key, stream in streams.items()}
 
     def plan(self, source: Source, only: Collection[str] | None, with_rng: bool, *, add_groups: bool = True) -> None:
         """Check every chosen object, and ask for its data."""
-        self._chosen: list[Adapter] = []
+        self._main_device = next(iter(self._devices()), None)
+        with using(self._main_device):  # where tensors go that have no live counterpart
+            self._plan_objects(source, only, add_groups)
         self._global_streams: list[Adapter] = []
+        if with_rng:
+            stored = [key for key in source.checkpoint.value_keys() if is_under(key, GLOBAL_RNG)]
+            streams = rng.global_streams(self._devices(wake=len(stored) > 3))
+            self._global_streams = [rng.StreamAdapter(key, one) for key, one in streams.items() if key in stored]
+            for adapter in self._global_streams:
+                adapter.plan(source)
+
+    def _plan_objects(self, source: Source, only: Collection[str] | None, add_groups: bool) -> None:
+        self._chosen: list[Adapter] = []
         self._name_parameters()
         groups = SavedGroups(source.checkpoint, self._parameters() if add_groups else {})
         for adapter in map(_inner, self.adapters):
@@ -124,19 +137,14 @@ class LiveState:
             adapter.plan(source)
             self._chosen.append(adapter)
         self._zeros = own_zeros(source)
-        if with_rng:
-            stored = [key for key in source.checkpoint.value_keys() if is_under(key, GLOBAL_RNG)]
-            streams = rng.global_streams(wake_accelerator=len(stored) > 3)
-            self._global_streams = [rng.StreamAdapter(key, one) for key, one in streams.items() if key in stored]
-            for adapter in self._global_streams:
-                adapter.plan(source)
 
     def build(self, source: Source) -> None:
-        for adapter in (*self._chosen, *self._global_streams):
-            adapter.build(source)
+        with using(self._main_device):
+            for adapter in (*self._chosen, *self._global_streams):
+                adapter.build(source)
 
     def apply(self, source: Source) -> None:
-        with rng.keep_global_rng():
+        with rng.keep_global_rng(), source.loans.guarded():
             for tensor in self._zeros:
                 tensor.zero_()
             for key, live, whole in source.expanded:
@@ -146,6 +154,17 @@ class LiveState:
         note_restored(source, [*(adapter.obj for adapter in self._chosen), *_held(self._chosen)])
         for adapter in self._global_streams:  # last, since loading an object may draw from them
             _load(adapter.key, adapter.apply)
+
+    def _devices(self, *, wake: bool = False) -> list[torch.device]:
+        def objects() -> Iterator[Any]:
+            for adapter in map(_inner, self.adapters):
+                yield adapter.obj
+                if isinstance(adapter, PlainAdapter):
+                    yield from (tensor for _, tensor in adapter.named_tensors())
+                elif isinstance(adapter, WrapperAdapter):
+                    yield from held_by(adapter.obj, with_tensors=True).values()
+
+        return devices_in_use(objects(), wake=wake)
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         """The tensors that an optimizer could be given, by key. A module's state dict may show copies of its own."""

@@ -135,6 +135,8 @@ class OptimizerAdapter(Adapter):
         record = {"state": out.values[key].tree, "dtype": DTYPE_NAMES[parameter.dtype]}
         if isinstance(parameter, DTensor):
             record["sharded"] = True
+        if not parameter.is_cpu:
+            record["on_accelerator"] = True
         if isinstance(state, dict) and state is not self._inner.state.get(parameter):
             live = self._inner.state.get(parameter, {})
             # What state_dict() made up is for load_state_dict() to turn back.
@@ -235,15 +237,21 @@ class OptimizerAdapter(Adapter):
             dtype = parameter.dtype  # moments follow a parameter that is cast
         # Live state is restored where it lies, since a captured CUDA graph keeps its address.
         live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
+        is_offloaded = record.get("on_accelerator") and not node.get("accelerator")
+        device = CPU if is_offloaded else parameter.device
         has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)
         if has_its_shape and not is_counter and ("sharded" in node) == ("sharded" in record):
-            fits = live is not None and live.dtype == dtype and _is_placed_like(live, parameter)
+            fits = live is not None and live.dtype == dtype and live.device == device and _is_sharded_like(live, parameter)
             reused = source.reuse(node, stored, live) if fits else None
-            return reused if reused is not None else source.fill(stored, sharding.new_like(parameter, dtype))
+            return reused if reused is not None else source.fill(stored, sharding.new_like(parameter, dtype, device))
         if "sharded" in node:
+            fits = isinstance(live, DTensor) and live.device == device and sharding.describe(live) == node["sharded"]
+            if fits and live.dtype == dtype and (reused := source.reuse(node, stored, live)) is not None:  # type: ignore[union-attr]
+                return reused
             return source.new(node, stored, parameter if isinstance(parameter, DTensor) else None, dtype)
         # Scalars stay on the CPU unless the kernels that read them run on the device.
-        device = parameter.device if stored.shape or node.get("accelerator") or counts_on_device else CPU
+        if not (stored.shape or node.get("accelerator")):
+            device = device if counts_on_device else CPU
         fits = live is not None and not isinstance(live, DTensor) and (live.dtype, live.device) == (dtype, device)
         reused = source.reuse(node, stored, live) if fits else None
         return reused if reused is not None else source.fill(stored, new_tensor(stored.shape, dtype, device))
@@ -328,6 +336,6 @@ def _counts_on_device(options: Tree) -> bool:
     return isinstance(options, dict) and bool(options.get("capturable") or options.get("fused"))
 
 
-def _is_placed_like(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
-    layouts = [(getattr(t, "placements", None), getattr(t, "device_mesh", None), t.device) for t in (tensor, parameter)]
+def _is_sharded_like(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+    layouts = [(getattr(t, "placements", None), getattr(t, "device_mesh", None)) for t in (tensor, parameter)]
     return layouts[0] == layouts[1]

@@ -17,8 +17,9 @@ from dist_ckpt.format.keys import GLOBAL_RNG, is_under, join_key, public_name
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.state.adapter import Adapter
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.devices import accelerator_type, is_started, using
 from dist_ckpt.state.source import Source
-from dist_ckpt.state.tensors import accelerator, memory_of
+from dist_ckpt.state.tensors import memory_of
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -62,29 +63,35 @@ def stream_of(generator: Any) -> RandomStream:
     )
 
 
-def global_streams(*, wake_accelerator: bool = False) -> dict[str, RandomStream]:
-    """An accelerator that the job has not used is left alone, unless asked for."""
+def global_streams(devices: Sequence[torch.device] = ()) -> dict[str, RandomStream]:
+    """A device's key gives its place among `devices`, since a restarted rank may have another index."""
     generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
     streams = {join_key(GLOBAL_RNG, name): stream_of(generator) for name, generator in generators.items()}
-    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if kind is not None:
-        module: Any = torch.get_device_module(kind)
-        if wake_accelerator or getattr(module, "is_initialized", lambda: True)():
-            device = accelerator()
-            streams[join_key(GLOBAL_RNG, kind.type)] = _torch_stream(
-                kind.type,
-                lambda: module.get_rng_state(device),
-                lambda state: module.set_rng_state(state, device),
-                module.manual_seed,
-            )
+    for place, device in enumerate(devices):
+        streams[join_key(GLOBAL_RNG, f"{device.type}+{place}" if place else device.type)] = _device_stream(device)
     return streams
 
 
+def _device_stream(device: torch.device) -> RandomStream:
+    module: Any = torch.get_device_module(device)
+
+    def seed(number: int) -> None:
+        with using(device):
+            module.manual_seed(number)
+
+    return _torch_stream(
+        device.type, lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device), seed
+    )
+
+
 class keep_global_rng:
-    """Undo whatever the block draws."""
+    """Undo whatever the block draws, on any device. Reading a generator does not start its device."""
 
     def __enter__(self) -> None:
-        self._saved = [(stream, stream.get()) for stream in global_streams().values()]
+        kind = accelerator_type()
+        count = torch.accelerator.device_count() if kind and is_started(kind) else 0
+        streams = global_streams([torch.device(f"{kind}:{index}") for index in range(count)])
+        self._saved = [(stream, stream.get()) for stream in streams.values()]
 
     def __exit__(self, *exception: object) -> None:
         for stream, state in self._saved:

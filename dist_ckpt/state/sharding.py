@@ -200,8 +200,8 @@ def is_description(description: Any, shape: Shape) -> bool:
     return all(dim is None or (type(dim) is int and -len(shape) <= dim < len(shape)) for dim in description["dims"])
 
 
-def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor with the template's shape, device, sharding and memory format."""
+def new_like(template: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
+    """An empty tensor with the template's shape, sharding and memory format, and by default its device."""
     local = local_of(template)
     if hasattr(local, "__create_chunk_list__"):  # only its class knows its chunks
         return torch.empty_like(template, dtype=dtype)
@@ -209,9 +209,10 @@ def new_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         local = torch.empty_strided(local.shape, local.stride(), dtype=dtype, device=local.device)
     else:
         local = local_shard(template, "The template").local
-    made = (
-        new_tensor(local.shape, dtype, local.device) if local.is_contiguous() else torch.empty_like(local, dtype=dtype)
-    )
+    if local.is_contiguous():
+        made = new_tensor(local.shape, dtype, device or local.device)
+    else:
+        made = torch.empty_like(local, dtype=dtype, device=device or local.device)
     if isinstance(template, StandIn):
         return template.over(made)
     if not isinstance(template, DTensor):

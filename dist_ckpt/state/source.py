@@ -21,6 +21,7 @@ from dist_ckpt.state.capture import identity, is_subclass
 from dist_ckpt.state.chunked import is_chunked
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.flattening import can_flatten, flatten, local_of
+from dist_ckpt.state.loans import Loans
 from dist_ckpt.state.memory import Arrangement, Claims, is_ordinary
 from dist_ckpt.state.reads import ShardRead
 from dist_ckpt.state.report import RestoreReport
@@ -75,7 +76,7 @@ class Source:
         self._spoken_for: dict[int, torch.Tensor] = {}
         self._claims = Claims()
         self._overwritten: set[int] = set()
-        self.subclasses, self.arrangement = SubclassReads(), Arrangement()
+        self.subclasses, self.arrangement, self.loans = SubclassReads(), Arrangement(), Loans()
 
     def as_rank(self, rank: int) -> Source:
         """A view that reads what `rank` saved, on purpose."""

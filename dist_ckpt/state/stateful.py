@@ -37,7 +37,7 @@ class StatefulAdapter(Adapter):
             template = like.get(stored.key)
             if template is not None and template.dtype != torch_dtype(stored.dtype) and not source.allow_cast:
                 self._at_risk[stored.key] = torch_dtype(stored.dtype)
-            return source.new(node, stored, template)
+            return self._place(source, node, stored, template)
 
         self._planned = source.subtree(self.key, self._saved_tree(source), place)
 
@@ -52,6 +52,9 @@ class StatefulAdapter(Adapter):
         if isinstance(self.obj, torch.amp.GradScaler) and bool(state) != self.obj.is_enabled():
             was = "enabled" if state else "disabled"
             raise StateMismatchError(f"{self.key} was {was} when saved. Build it alike, or leave it out with only=.")
+
+    def _place(self, source: Source, node: Tree, stored: StoredTensor, like: torch.Tensor | None) -> torch.Tensor:
+        return source.new(node, stored, like)
 
     def _saved_tree(self, source: Source) -> Tree:
         return source.tree(self.key)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import TAG, Tree, tag_of, tensor_nodes
+from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.held import Held, held_by, saved_classes
+from dist_ckpt.state.loans import device_storages, storage_of
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.stateful import StatefulAdapter
 
@@ -25,6 +28,8 @@ class WrapperAdapter(StatefulAdapter):
         super().__init__(key, obj)
         self._state = state
         self._holds: tuple[tuple[str, str, str], ...] = ()
+        self._storages: set[Hashable] = set()  # on devices, of the modules and optimizers that it holds
+        self._made_up: list[tuple[Any, dict[Any, Any]]] = []  # optimizers, and the state that state_dict() gave them
 
     @functools.cached_property
     def held(self) -> Held:
@@ -39,6 +44,31 @@ class WrapperAdapter(StatefulAdapter):
         out.add_value(self.key, state)
         self._holds = saved_classes(self.held, state)
 
+    def plan(self, source: Source) -> None:
+        optimizers = (one for one in self.held.values() if isinstance(one, torch.optim.Optimizer))
+        unused = [one for one in optimizers if getattr(one, "state", None) == {}]
+        try:
+            super().plan(source)
+        finally:
+            for optimizer in unused:  # DCP's get_state_dict takes a step to fill them, and the restore may be refused
+                if device_storages([optimizer]):
+                    self._made_up.append((optimizer, dict(optimizer.state)))
+                optimizer.state.clear()
+
+    def apply(self) -> None:
+        for optimizer, state in self._made_up:  # or set_state_dict would allocate it once more
+            if not optimizer.state:
+                optimizer.state.update(state)
+        super().apply()
+
+    def _place(self, source: Source, node: Tree, stored: StoredTensor, like: torch.Tensor | None) -> torch.Tensor:
+        """A device may have no room for a second model, so the wrapper gets its own tensors back, restored."""
+        if like is not None and not node.get("parameter") and storage_of(like) in self._storages:
+            alias = source.reuse(node, stored, like.detach())
+            if alias is not None:
+                return source.loans.lend(alias)
+        return source.new(node, stored, like)
+
     def _saved_tree(self, source: Source) -> Tree:
         """After a resize, any rank may need what only one had: a pipeline stage's layers, or an owner's momentum."""
         tree = source.tree(self.key)
@@ -48,11 +78,9 @@ class WrapperAdapter(StatefulAdapter):
         return tree
 
     def _live_tensors(self) -> dict[str, torch.Tensor]:
-        optimizers = (one for one in self.held.values() if isinstance(one, torch.optim.Optimizer))
-        unused = [one for one in optimizers if getattr(one, "state", None) == {}]
         tensors = super()._live_tensors()
-        for optimizer in unused:  # DCP's get_state_dict takes a step to fill them, and the restore may yet be refused
-            optimizer.state.clear()
+        if not all(tensor.is_cpu for tensor in tensors.values()):
+            self._storages = device_storages([self.obj, *self.held.values()])
         return tensors
 
 

@@ -33,6 +33,11 @@ def spare_host_bytes() -> float:
     return spare / ranks_on_this_host()
 
 
+def host_budget(held: int = 0) -> float:
+    """How much host memory this rank's copies may take in all, if they have `held` bytes of it already."""
+    return (spare_host_bytes() + held) / 2
+
+
 def copy_all(pairs: Sequence[tuple[memoryview, memoryview]]) -> None:
     """Copy (target, source) pairs on as many threads as this rank has cores."""
     jobs: list[list[tuple[memoryview, memoryview]]] = []

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-import torch
 
-from dist_ckpt.dcp.writer import ShardWriter
+from dist_ckpt.dcp.writer import ChunkData, ShardWriter
+from dist_ckpt.events import log
 from dist_ckpt.format.layout import Box, Grid, Shape
 from dist_ckpt.format.manifest import Contents
 from dist_ckpt.format.shards import Chunk
@@ -37,7 +37,7 @@ class _OwnedChunks(NamedTuple):
 
 class _Taken(NamedTuple):
     chunks: list[Chunk]
-    tensors: list[torch.Tensor]
+    tensors: Sequence[ChunkData]
     own_tensors: dict[str, tuple[str, Shape]]
     own_values: dict[str, Tree]
     shared_values: dict[str, Tree]
@@ -46,7 +46,7 @@ class _Taken(NamedTuple):
 class LiveShard(Shard):
     def __init__(self, state: Mapping[str, Any], rank: int, snapshot: Snapshot) -> None:
         self._state, self._rank, self._snapshot = state, rank, snapshot
-        self._writer = ShardWriter()
+        self._writer = ShardWriter(snapshot.buffers)
         self._capture = Capture()
         self._plan: WritePlan  # on the leader
         self._assignment: Assignment
@@ -54,6 +54,7 @@ class LiveShard(Shard):
         self._checked: Outline | None = None  # the outline for which the replicas were compared whole
         self._owned: _OwnedChunks | None = None
         self._taken: _Taken | None = None
+        self._was_short_of_memory = False
 
     def capture(self) -> bytes | None:
         self._capture = capture = LiveState(self._state).capture()
@@ -61,7 +62,8 @@ class LiveShard(Shard):
         self._outline = Outline.of(capture)
         if self._outline != self._checked or self._owned is None:
             return None
-        return digests_of(capture, self._assignment, thorough=False, differed=self._owned.per_rank)
+        buffers = self._snapshot.buffers
+        return digests_of(capture, self._assignment, buffers, thorough=False, differed=self._owned.per_rank)
 
     def outline(self) -> Outline | None:
         self._checked = self._owned = None
@@ -73,7 +75,7 @@ class LiveShard(Shard):
 
     def adopt(self, assignment: Assignment) -> bytes:
         self._assignment = assignment
-        return digests_of(self._capture, assignment, thorough=True)
+        return digests_of(self._capture, assignment, self._snapshot.buffers, thorough=True)
 
     def divide(self, digests: list[Any]) -> Division | None:
         return None if None in digests else self._plan.divide(digests)
@@ -95,8 +97,18 @@ class LiveShard(Shard):
             elif division.sources[division.per_rank_values[key]][rank] == rank:
                 own_values[key] = value.tree
         own_tensors = {key: (capture.tensors[key].dtype, capture.tensors[key].shard.shape) for key in sorted(own)}
-        tensors = self._snapshot.copy(tensors) if copy else tensors
-        self._taken = _Taken(chunks, tensors, own_tensors, own_values, shared_values)
+        copies = self._snapshot.copy(tensors) if copy else None
+        self.reads_live_state = copies is None
+        if copies is None:
+            self._snapshot.vacate()
+        if copy and copies is None and not self._was_short_of_memory:
+            self._was_short_of_memory = True
+            log.warning(
+                "Rank %d has too little free host memory for a copy of its %d MiB, so training waits while it writes.",
+                rank,
+                sum(tensor.nbytes for tensor in tensors) >> 20,
+            )
+        self._taken = _Taken(chunks, tensors if copies is None else copies, own_tensors, own_values, shared_values)
 
     def write(self, folder: Store, attempt: Attempt) -> ShardReport:
         taken = self._taken

@@ -2,106 +2,138 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.shards import FILE_BYTES
-from dist_ckpt.state.copying import copy_out
-from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, tensor_over
-from dist_ckpt.storage.buffers import allocate, discard, round_up
-from dist_ckpt.transfer.host import copy_all, spare_host_bytes
+from dist_ckpt.state.copying import ScatteredBytes, finishing_copies, queue_copy_out
+from dist_ckpt.state.pinned import BUFFER_BYTES, PinnedBuffers, buffer_size
+from dist_ckpt.state.tensors import copy_into, memory_of, tensor_over
+from dist_ckpt.storage.buffers import MIB, allocate, discard, round_up
+from dist_ckpt.transfer.host import copy_all, host_budget, spare_host_bytes
 
 _ALIGNMENT = 64
-_PIN_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 Form = tuple[torch.dtype, Sequence[int]]  # a dtype and a shape
 
 
+class _PinnedCopies(NamedTuple):
+    """Where the tensors of devices go."""
+
+    sizes: list[int]
+    buffers: list[torch.Tensor]
+    targets: list[list[tuple[int, torch.Tensor]]]  # for each tensor: a place in its bytes, and where they go from there
+    copies: list[ScatteredBytes]
+
+
 class Snapshot:
-    """Allocated once and reused, since touching new memory costs several times as much as copying."""
+    """Allocated once and reused, since touching new memory costs several times as much as copying.
+
+    Tensors on the host are copied to ordinary memory, and only those on a device to pinned buffers.
+    """
 
     def __init__(self) -> None:
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self.buffers = PinnedBuffers(host_budget)
         self.release()
 
     def release(self) -> None:
-        self._memory, self._is_pinned = memoryview(bytearray()), False
-        self._forms: Sequence[Form] = []
-        self._tensors: list[torch.Tensor] = []
+        self._release_pageable()
+        self._pinned = _PinnedCopies([], [], [], [])
+        self.buffers.release()
+
+    def vacate(self) -> PinnedBuffers:
+        """Give up the contents, so that all pinned buffers are free for other copies."""
+        pinned, self._pinned = self._pinned, _PinnedCopies([], [], [], [])
+        self.buffers.give_back(pinned.buffers)
+        return self.buffers
+
+    def fits(self, size: int) -> bool:
+        """Whether a copy of this size is within the budget."""
+        held = len(self._memory) + self.buffers.held
+        return size <= held or size <= host_budget(held)
 
     def tensors(self, forms: Sequence[Form]) -> list[torch.Tensor]:
         """Flat host tensors with any contents, which the next call takes back. None may be empty."""
         if forms != self._forms:
             sizes = _sizes(forms)
             if (total := sum(round_up(size, _ALIGNMENT) for size in sizes)) > len(self._memory):
-                self.release()
-                self._memory = allocate(round_up(total + total // 64, FILE_BYTES))  # untouched room to grow is free
+                self._release_pageable()
+                self._memory = allocate(round_up(total + total // 64, 2 * MIB))  # untouched room to grow is free
             memory, tensors = self._memory, []
-            for (dtype, shape), size in zip(forms, sizes, strict=True):
-                tensors.append(tensor_over(memory[:size], dtype, shape))
-                memory = memory[round_up(size, _ALIGNMENT) :]
+            with torch.inference_mode(False):  # they outlive the caller's mode
+                for (dtype, shape), size in zip(forms, sizes, strict=True):
+                    tensors.append(tensor_over(memory[:size], dtype, shape))
+                    memory = memory[round_up(size, _ALIGNMENT) :]
             self._forms, self._tensors = forms, tensors
         return self._tensors
 
     def rest(self) -> None:
         """The contents are no longer needed. Memory that training might miss is left for the kernel to take back."""
-        if not self._is_pinned and len(self._memory) > spare_host_bytes() / 4:
+        if len(self._memory) > spare_host_bytes() / 4:
             discard(self._memory)
 
-    def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The devices must have been synchronized."""
-        size = sum(tensor.nbytes for tensor in tensors)
-        if len(self._memory) > size + 2 * FILE_BYTES + size // 32 + _ALIGNMENT * len(tensors):
-            self.release()  # a restore read all replicas
-        copies, flat = self.tensors([(tensor.dtype, tensor.shape) for tensor in tensors]), []
+    def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor | ScatteredBytes] | None:
+        """None if there is no memory for it. The devices must have been synchronized."""
+        on_host, on_devices = [one for one in tensors if one.is_cpu], [one for one in tensors if not one.is_cpu]
+        host_bytes, sizes = sum(one.nbytes for one in on_host), [one.nbytes for one in on_devices]
+        if len(self._memory) > host_bytes + 2 * FILE_BYTES + host_bytes // 32 + _ALIGNMENT * len(on_host):
+            self._release_pageable()  # a restore read more than a save writes
+        if not self.fits(host_bytes + sum(sizes)):
+            return None
         try:
-            for copy, tensor in zip(copies, tensors, strict=True):
-                if is_flat(tensor):
-                    flat.append((memory_of(copy), memory_of(tensor)))
-                elif tensor.is_cuda:
-                    with torch.cuda.stream(self._stream(tensor.device)):
-                        self._pin()
-                        _copy_from_device(copy, tensor)
-                else:
-                    copy_into(copy, tensor)
-            copy_all(flat)
-        finally:
-            for stream in self._streams.values():
-                stream.synchronize()
-        return copies
+            copies = self.tensors([(one.dtype, one.shape) for one in on_host])
+            if sizes != self._pinned.sizes:
+                self._pinned = _lay_out(on_devices, self.vacate())
+        except (MemoryError, OSError):
+            self.release()
+            return None
+        with finishing_copies({one.device for one in on_devices}):
+            for tensor, targets in zip(on_devices, self._pinned.targets, strict=True):
+                for start, target in targets:
+                    queue_copy_out(tensor, start, target)
+            _copy_on_host(copies, on_host)  # while the devices work
+        from_host, from_devices = iter(copies), iter(self._pinned.copies)
+        return [next(from_host) if one.is_cpu else next(from_devices) for one in tensors]
 
-    def _stream(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        return self._streams[device]
-
-    def _pin(self) -> None:
-        """In place: torch's own pinned memory is rounded up to a power of two, and is never given back."""
-        if not self._is_pinned:
-            address, cuda = tensor_over(self._memory, torch.uint8, (-1,)).data_ptr(), torch.cuda.cudart()
-            if code := int(cuda.cudaHostRegister(address, len(self._memory), _PIN_FOR_ALL_DEVICES)):
-                raise CheckpointError(f"Cannot pin {len(self._memory)} bytes of host memory (CUDA error {code}).")
-            weakref.finalize(self._memory.obj, _unpin, address, os.getpid()).atexit = False
-            self._is_pinned = True
+    def _release_pageable(self) -> None:
+        self._memory = memoryview(bytearray())
+        self._forms: Sequence[Form] = []
+        self._tensors: list[torch.Tensor] = []
 
 
 def _sizes(forms: Sequence[Form]) -> list[int]:
     return [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in forms]
 
 
-def _unpin(address: int, pid: int) -> None:
-    if pid == os.getpid():  # a forked worker cannot use CUDA
-        torch.cuda.cudart().cudaHostUnregister(address)
+def _copy_on_host(copies: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
+    flat = []
+    for copy, tensor in zip(copies, tensors, strict=True):
+        if tensor.is_contiguous():
+            flat.append((memory_of(copy), memory_of(tensor)))
+        else:
+            copy_into(copy, tensor)
+    copy_all(flat)
 
 
-def _copy_from_device(copy: torch.Tensor, tensor: torch.Tensor) -> None:
-    """torch first makes a strided tensor contiguous on its device, which must take little room there."""
-    if tensor.is_contiguous():
-        copy_into(copy, tensor, non_blocking=True)
-        return
-    for start in range(0, tensor.nbytes, FILE_BYTES):
-        copy_out(tensor, start, memory_of(copy)[start : start + FILE_BYTES], non_blocking=True)
+def _lay_out(tensors: Sequence[torch.Tensor], pool: PinnedBuffers) -> _PinnedCopies:
+    """Fills one buffer after another. A tensor goes on in the next buffer after a whole number of MiB."""
+    laid = _PinnedCopies([one.nbytes for one in tensors], [], [], [])
+    left, used, room = sum(round_up(size, _ALIGNMENT) for size in laid.sizes), 0, 0
+    for tensor, size in zip(tensors, laid.sizes, strict=True):
+        targets, start = [], 0
+        while start < size:
+            count = size - start if size - start <= room else room // MIB * MIB
+            if not count:
+                # The last buffers halve in size, so that little is pinned in vain.
+                wanted = left if left <= 4 * MIB else min(BUFFER_BYTES, buffer_size(left + 1) // 2)
+                laid.buffers.append(pool.take(wanted, tensor.device))
+                used, room = 0, len(laid.buffers[-1])
+                continue
+            targets.append((start, laid.buffers[-1][used : used + count]))
+            taken = round_up(count, _ALIGNMENT)
+            start, used, room, left = start + count, used + taken, room - taken, left - taken
+        laid.targets.append(targets)
+        laid.copies.append(ScatteredBytes([(at, memory_of(target)) for at, target in targets], size))
+    return laid

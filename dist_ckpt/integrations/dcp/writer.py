@@ -32,6 +32,8 @@ from dist_ckpt.run.retention import Keep
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.probing import plain_values
+from dist_ckpt.state.pinned import PinnedBuffers
+from dist_ckpt.transfer.host import host_budget
 from dist_ckpt.state.sharding import local_shard
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Location
@@ -155,7 +157,8 @@ class StorageWriter(dcp.StorageWriter):
         chunks, tensors = [chunk for chunk, _ in parts + inner], [tensor for _, tensor in parts + inner]
         synchronize(tensors)
         folder = self._address.open().child(told.attempt.id.folder)
-        report = ShardWriter().write(folder, told.attempt.receipt(told.rank), chunks, tensors)
+        buffers = PinnedBuffers(host_budget)  # torch keeps their memory for the next save
+        report = ShardWriter(buffers).write(folder, told.attempt.receipt(told.rank), chunks, tensors)
         extra = RankValues(trees, shapes, sum(chunk.size for chunk, _ in inner))
         return finished([WriteResult(MetadataIndex(DCP_INDEX), report.data_bytes, (report, extra))])
 
