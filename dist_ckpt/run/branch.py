@@ -122,7 +122,11 @@ class Branch:
 
     def _is_overtaken(self, entry: Entry) -> bool:
         head = self.head
-        if not entry.summary or (head and not entry.line.includes(head.id, head.job)):
+        if not entry.summary:
+            return False
+        # It may have resumed from an earlier step than this job, and not on purpose.
+        is_sibling = head and entry.summary.run_id == head.run_id and entry.line.forks == self.line.forks
+        if head and not (is_sibling or entry.line.includes(head.id, head.job)):
             return False
         try:
             return not verify(entry.open(), read_data=False)

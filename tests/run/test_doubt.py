@@ -1,5 +1,6 @@
 """One odd answer from a store, or a race with another party, costs no checkpoint."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -146,6 +147,24 @@ def test_a_takeover_keeps_the_best_though_the_old_job_saves_once_more(run, last_
             old.train({220: 0.1})
     train(run, {500: 0.8}, **RULE)
     assert (train(run, which="best"), sound_steps(run)) == ((best, "old"), [best, 500])
+
+
+def test_a_takeover_keeps_the_best_of_a_job_that_resumed_from_an_earlier_step(run, disks):
+    jobs = {}
+
+    def start(name):
+        jobs[name] = stack.enter_context(NamedJob(run, name, **RULE))
+        jobs[name].resume()
+
+    with contextlib.ExitStack() as stack:
+        start("old")
+        jobs["old"].train({100: 0.3})
+        start("early")
+        jobs["old"].train({200: 0.5})
+        disks.add("write .*00000110.*rank-00000.json", after(lambda: start("new")))
+        jobs["early"].train({110: 0.1})
+        jobs["new"].train({300: 0.6, 400: 0.7})
+    assert train(run, which="best") == (110, "early")
 
 
 @pytest.mark.parametrize("moment", ["read .*00000020.*manifest", "(read|write) .*00000020.*(rank|pins)|write .*pins"])

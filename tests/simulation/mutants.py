@@ -66,6 +66,7 @@ MUTANTS = {
     "latest is kept": ("run.retention:surplus", "kept = set(recent)", "kept = set()"),
     "unseen work is kept": ("run.retention:surplus", "line.is_recorded and", "False and"),
     "best across a takeover": ("run.branch:Branch.take_over", "line.contenders | contenders", "line.contenders"),
+    "best of a sibling": ("run.branch:Branch._is_overtaken", "is_sibling or ", ""),
     "fence before retention": (
         "protocol.housekeeping:Housekeeper.after_failure",
         "self._lease.check(ledger.store)",

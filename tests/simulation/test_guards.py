@@ -71,6 +71,7 @@ TESTS = {
         doubt.test_a_takeover_keeps_the_best_though_the_old_job_saves_once_more,
         {"last_loss": 0.2, "best": 210},
     ),
+    "best of a sibling": (doubt.test_a_takeover_keeps_the_best_of_a_job_that_resumed_from_an_earlier_step, {}),
     "one run for two first jobs": (late.test_two_first_jobs_that_overlap_make_one_run, {}),
     "copy that came after the takeover": (late.test_a_job_does_not_supersede_further_work_that_is_copied_in_late, {}),
     "room in a full backup": (late.test_a_late_copy_that_was_left_behind_does_not_keep_a_backup_full, {}),
