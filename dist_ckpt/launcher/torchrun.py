@@ -92,7 +92,7 @@ class Launcher:
             return
         if number in _STOP_NOW:
             self._torchrun.send_signal(number)
-        elif not self._has_asked_to_save:  # a repeated signal makes torchrun stop waiting for the save
+        elif not self._has_asked_to_save:
             self._has_asked_to_save = True
             self._torchrun.send_signal(_SAVE_AND_STOP[number])
 

@@ -82,6 +82,18 @@ def test_torchrun_is_stopped_when_the_command_is_killed(tmp_path):
         assert process.stdout.readline() == "SIGTERM\n"
 
 
+@pytest.fixture
+def run_as_torchrun(tmp_path, monkeypatch):
+    def run(source):
+        (tmp_path / "torch/distributed").mkdir(parents=True)
+        (tmp_path / "torch/__init__.py").touch()
+        (tmp_path / "torch/distributed/run.py").write_text(source)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        return Launcher().run([], None, Handoff("run", False))
+
+    return run
+
+
 # Stands in for torch.distributed.run, and ends with one of its exceptions.
 FAILING = """
 import json, os, types
@@ -106,10 +118,32 @@ raise {error}
         ("ChildFailedError(75)", False, True),
     ],
 )
-def test_only_a_clean_preemption_has_no_traceback(tmp_path, monkeypatch, capfd, error, committed, is_shown):
-    (tmp_path / "torch/distributed").mkdir(parents=True)
-    (tmp_path / "torch/__init__.py").touch()
-    (tmp_path / "torch/distributed/run.py").write_text(FAILING.format(error=error, committed=committed))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert Launcher().run([], None, Handoff("run", False)) == (75 if committed else 1)
+def test_only_a_clean_preemption_has_no_traceback(run_as_torchrun, capfd, error, committed, is_shown):
+    assert run_as_torchrun(FAILING.format(error=error, committed=committed)) == (75 if committed else 1)
     assert ("Traceback" in capfd.readouterr().err) == is_shown
+
+
+# Handles signals as torch.distributed.run does, and gets a second one while it waits for its workers.
+SIGNALLED_TWICE = """
+import signal
+class SignalException(Exception): pass
+def stop(number, frame):
+    raise SignalException()
+for number in (signal.SIGUSR1, signal.{second}):
+    signal.signal(number, stop)
+try:
+    signal.raise_signal(signal.SIGUSR1)
+except SignalException:
+    try:
+        raise TimeoutError()
+    except TimeoutError:
+        signal.raise_signal(signal.{second})
+    print("waited for the workers")
+    raise
+"""
+
+
+@pytest.mark.parametrize(("second", "waits"), [("SIGUSR1", True), ("SIGTERM", True), ("SIGINT", False)])
+def test_only_ctrl_c_cuts_short_torchrun_s_wait_for_the_save(run_as_torchrun, capfd, second, waits):
+    assert run_as_torchrun(SIGNALLED_TWICE.format(second=second)) == 1
+    assert ("waited for the workers" in capfd.readouterr().out) == waits
