@@ -70,7 +70,8 @@ class Model:
     def begun_in(self, disk):
         """All that has a folder there, committed or not."""
         names = disk.folders.get(f"{disk.name}/run", ())
-        return [saved for saved in self.saves.values() if saved.folder in names and disk in saved.job.disks]
+        begun = [saved for saved in self.saves.values() if saved.folder in names and disk in saved.job.disks]
+        return begun + self.commits(disk)  # a command may have copied them, for a job that had no backup
 
     def changed(self, actor, disk, path, before, data, *, is_flipped):
         _, _, folder, *rest = path.split("/")
@@ -168,6 +169,10 @@ class Model:
             self.violation("a fenced save was acknowledged")
         saved.is_acknowledged |= disk is saved.job.disk
         self._vouched.add((disk, saved))
+        # The news may come so late that a successor has replaced this checkpoint, and has then rotted.
+        rotten = [other for where, other in self._rotten & self._vouched if where is disk]
+        if not self.is_whole(disk, saved) and any(other.order > saved.order for other in rotten):
+            return
         if (disk, saved) not in self._rotten and (disk not in self.floors or saved.order > self.floors[disk].order):
             self.floors[disk] = saved
         self.check_floor(disk)

@@ -18,6 +18,13 @@ def test_random_schedules(first):
     assert tally.violations == [] and tally.schedules > 700
 
 
+@pytest.mark.parametrize(
+    "seed", [127493, 280398], ids=["a rollback past a command's copy", "an acknowledgement after the successor rotted"]
+)
+def test_rare_schedules_that_the_judge_must_allow(seed):
+    assert World(seed).run().model.violations == []
+
+
 @pytest.mark.parametrize("name", sweeps.RACES)
 def test_overlaps(name):
     """`python -m tests.simulation --sweeps` leaves none out."""
