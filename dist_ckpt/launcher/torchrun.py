@@ -92,7 +92,7 @@ class Launcher:
             return
         if number in _STOP_NOW:
             self._torchrun.send_signal(number)
-        elif not self._has_asked_to_save:
+        elif not self._has_asked_to_save:  # agent.py ignores a repeat only while torchrun is shutting down
             self._has_asked_to_save = True
             self._torchrun.send_signal(_SAVE_AND_STOP[number])
 
