@@ -9,6 +9,8 @@ from dist_ckpt.events import log
 from dist_ckpt.runtime import Latch, Runtime
 from dist_ckpt.threads import await_all, holding_ctrl_c, patiently
 
+_HEAD_START = 0.05  # the seconds after which a save begins even if its `start` was interrupted
+
 
 class _Outcome(Future[str]):
     """The user waits for it outside any call, where Ctrl-C could leave it locked against the saving thread."""
@@ -64,10 +66,11 @@ class BackgroundSave:
     def start(self, step: int, finish: Callable[[], str]) -> Future[str]:
         future = _Outcome()
         future.set_running_or_notify_cancel()
-        flight = _Flight(self._runtime.latch())
+        flight, is_let_go = _Flight(self._runtime.latch()), self._runtime.latch()
         future.add_done_callback(lambda _: flight.ended.set())
 
         def run() -> None:
+            is_let_go.wait(_HEAD_START)  # or it would keep the GIL from the caller, who is about to return
             if not flight.runs(True):
                 return
             try:
@@ -81,6 +84,7 @@ class BackgroundSave:
         # Not a daemon: a script that ends without waiting still gets its checkpoint.
         self._runtime.spawn(run, "save", daemon=False)
         flight.is_started = True
+        is_let_go.set()
         return future
 
     def outlast(self) -> None:

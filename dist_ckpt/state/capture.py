@@ -23,6 +23,8 @@ from dist_ckpt.state.sharded_tensor import to_stand_in
 from dist_ckpt.state.sharding import LocalShard
 from dist_ckpt.state.tensors import DTYPE_NAMES
 
+_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter, DTensor)
+
 
 class Role(enum.IntEnum):
     """What it means when several ranks have something under one key."""
@@ -48,7 +50,7 @@ class LiveValue(NamedTuple):
 
 def is_subclass(tensor: torch.Tensor) -> bool:
     """Whether its data is reached through one of the protocols for tensor subclasses."""
-    return type(tensor) is not torch.Tensor and (can_flatten(tensor) or chunked.is_chunked(tensor))
+    return type(local_of(tensor)) is not torch.Tensor and (can_flatten(tensor) or chunked.is_chunked(tensor))
 
 
 def identity(tensor: torch.Tensor, shard: LocalShard | None) -> Hashable:
@@ -94,9 +96,10 @@ class Capture:
     def _store(self, key: str, role: Role, shard: LocalShard) -> None:
         if key in self.tensors:
             raise UnsupportedStateError(f"Two tensors of the state are both named {key}. Rename one.")
-        if shard.local.is_conj() or shard.local.is_neg():
-            shard = shard._replace(local=shard.local.resolve_conj().resolve_neg())
-        self.tensors[key] = LiveTensor(role, DTYPE_NAMES[shard.local.dtype], shard)
+        local = shard.local
+        if local.is_conj() or local.is_neg():
+            shard = shard._replace(local=local.resolve_conj().resolve_neg())
+        self.tensors[key] = LiveTensor(role, DTYPE_NAMES[local.dtype], shard)
 
     def _add_flattened(self, key: str, tensor: torch.Tensor, role: Role) -> None:
         local, shape = local_of(tensor), tuple(tensor.shape)
@@ -138,8 +141,7 @@ class Capture:
     ) -> None:
         def on_tensor(tensor: torch.Tensor, tensor_key: str) -> Tree:
             tensor = to_stand_in(tensor, tensor_key)
-            is_known = sharding.is_sharded(tensor) or is_subclass(tensor)
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and not is_known:
+            if type(tensor) not in _USUAL_TYPES and not (sharding.is_sharded(tensor) or is_subclass(tensor)):
                 sharding.local_shard(tensor, tensor_key)  # may know a better reason
                 raise UnsupportedStateError(
                     f"{tensor_key} is a {type(tensor).__name__}, which would come back as a plain tensor. "

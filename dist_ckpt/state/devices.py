@@ -32,7 +32,7 @@ def devices_in_use(objects: Iterable[Any], *, wake: bool = False) -> list[torch.
     if kind is None or not (wake or is_started(kind)):
         return []
     current = torch.device(kind, torch.accelerator.current_device_index())
-    tensors = (tensor for obj in objects for tensor in _tensors_of(obj)) if torch.accelerator.device_count() > 1 else ()
+    tensors = (tensor for obj in objects for tensor in _tensors_of(obj))
     found = [device for device in dict.fromkeys(tensor.device for tensor in tensors) if device.type == kind]
     return list(dict.fromkeys([current, *found] if current in found else [*found, current]))
 

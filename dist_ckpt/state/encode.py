@@ -141,7 +141,7 @@ class Encoder:
 
     def _items(self, values: Iterable[Any], key: str) -> list[Tree]:
         return [
-            encode_float(value) if type(value) is float else self.encode(value, item_key(key, index))
+            self.encode(value, key if type(value) in (int, float) else item_key(key, index))  # a number needs no key
             for index, value in enumerate(values)
         ]
 

@@ -14,6 +14,7 @@ from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_state
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.devices import devices_in_use, using
 from dist_ckpt.state.fsdp1_optimizer import with_flat_optimizers
+from dist_ckpt.state.graphs import keeping_captured_gradients
 from dist_ckpt.state.held import class_mismatch, held_by
 from dist_ckpt.state.module import ModuleAdapter
 from dist_ckpt.state.optimizer import OptimizerAdapter, ParameterName, hidden_optimizers
@@ -144,7 +145,7 @@ class LiveState:
                 adapter.build(source)
 
     def apply(self, source: Source) -> None:
-        with rng.keep_global_rng(), source.loans.guarded():
+        with rng.keep_global_rng(), keeping_captured_gradients(self._optimizers()), source.loans.guarded():
             for tensor in self._zeros:
                 tensor.zero_()
             for key, live, whole in source.expanded:
@@ -154,6 +155,10 @@ class LiveState:
         note_restored(source, [*(adapter.obj for adapter in self._chosen), *_held(self._chosen)])
         for adapter in self._global_streams:  # last, since loading an object may draw from them
             _load(adapter.key, adapter.apply)
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        objects = (*(adapter.obj for adapter in self.adapters), *_held(self._chosen))
+        return [one for one in objects if isinstance(one, torch.optim.Optimizer)]
 
     def _devices(self, *, wake: bool = False) -> list[torch.device]:
         def objects() -> Iterator[Any]:

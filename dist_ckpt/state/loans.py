@@ -25,10 +25,12 @@ def storage_of(tensor: Any) -> Hashable:
 
 
 def device_storages(objects: Iterable[Any]) -> set[Hashable]:
-    """Those of the modules' tensors, and of the optimizers' state."""
+    """Those of the tensors among them, of the modules' tensors, and of the optimizers' state."""
     tensors: list[Any] = []
     for obj in objects:
-        if isinstance(obj, torch.nn.Module):
+        if isinstance(obj, torch.Tensor):
+            tensors.append(obj)
+        elif isinstance(obj, torch.nn.Module):
             tensors += [*obj.parameters(), *obj.buffers()]
         elif isinstance(obj, torch.optim.Optimizer) and isinstance(getattr(obj, "state", None), dict):
             tensors += tree_leaves(list(obj.state.values()))

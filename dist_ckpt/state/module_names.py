@@ -21,32 +21,44 @@ class Place(NamedTuple):
 class ModuleNames:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._children: dict[int, dict[str, nn.Module]] = {}
+        self._children: dict[int, tuple[dict[str, nn.Module], str | None]] = {}
+        self._owners: dict[tuple[str, bool], Place] = {}
 
     def locate(self, name: str, *, is_plain: bool = False) -> Place:
         """Takes a name of the state dict, in which some wrappers hide their part, or else a plain name."""
+        last = name.rpartition(".")[2]
+        way = name[: len(name) - len(last)], is_plain
+        if way not in self._owners:
+            self._owners[way] = self._follow(way[0].split(".")[:-1], is_plain)
+        plain, full, path, owner = self._owners[way]
+        return Place(plain + last, full + last if is_plain else name, path, owner)
+
+    def _follow(self, rest: list[str], is_plain: bool) -> Place:
+        """The place of an entry whose own name is empty."""
         module: nn.Module | None = self._root
-        *rest, last = name.split(".")
         plain, full, path = [], [], []
         while module is not None:
             path.append(module)
-            if id(module) not in self._children:
-                self._children[id(module)] = dict(module.named_children())
-            inner = self._children[id(module)]
-            is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-            wrapped = "module" if is_parallel else next((child for child in _WRAPPED_CHILDREN if child in inner), None)
+            inner, wrapped = self._children.get(id(module)) or self._look_into(module)
             if wrapped:
                 module, rest = inner[wrapped], rest[1:] if rest[:1] == [wrapped] and not is_plain else rest
                 full += [wrapped] if wrapped != _HIDDEN_CHILD else []
             elif rest:
                 plain.append(rest.pop(0))
                 full.append(plain[-1])
-                child = inner.get(plain[-1], getattr(module, plain[-1], None))  # shared children are listed once
+                child = inner[plain[-1]] if plain[-1] in inner else getattr(module, plain[-1], None)  # a shared one
                 module = child if isinstance(child, nn.Module) else None
             else:
                 break
         plain += [part for part in rest if part not in _WRAPPED_CHILDREN]
-        return Place(".".join([*plain, last]), ".".join([*full, *rest, last]) if is_plain else name, path, module)
+        return Place(".".join([*plain, ""]), ".".join([*full, *rest, ""]), path, module)
+
+    def _look_into(self, module: nn.Module) -> tuple[dict[str, nn.Module], str | None]:
+        """Its children, and the name of the one that it wraps."""
+        inner = dict(module.named_children())
+        is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+        wrapped = "module" if is_parallel else next(filter(inner.__contains__, _WRAPPED_CHILDREN), None)
+        return self._children.setdefault(id(module), (inner, wrapped))
 
     def buffers_left_out(self) -> Iterator[tuple[str, nn.Module, str]]:
         """Each buffer that is not persistent: its plain name, its module, and its name there."""

@@ -16,7 +16,7 @@ from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, dense_tensors
-from dist_ckpt.state.capture import Capture, Role
+from dist_ckpt.state.capture import Capture, LiveValue, Role
 from dist_ckpt.state.held import Held, held_by, saved_classes
 from dist_ckpt.state.ownership import is_kept_elsewhere, is_stock, keeper, state_record, untouched
 from dist_ckpt.state.saved_groups import AddedGroup, SavedGroups, group_record
@@ -141,7 +141,7 @@ class OptimizerAdapter(Adapter):
             live = self._inner.state.get(parameter, {})
             # What state_dict() made up is for load_state_dict() to turn back.
             record["derived"] = [part for part in state if isinstance(part, str) and state[part] is not live.get(part)]
-        out.values[key] = out.values[key]._replace(tree=record)
+        out.values[key] = LiveValue(out.values[key].role, record)
         if name.role == Role.SHARED and not out.private and id(parameter) in self._untouched.parameters:
             out.add_tree(key, {**record, "untouched": self._untouched.parameters[id(parameter)]})
 

@@ -47,13 +47,16 @@ class PinnedBuffers:
         self._can_pin = True
         self.held = 0
 
-    def take(self, size: int, device: torch.device) -> torch.Tensor:
-        """At least `size` bytes. They are pageable, and so slower, if they cannot be pinned within the budget."""
+    def take(self, size: int, device: torch.device, room: int = 0) -> torch.Tensor:
+        """At least `size` bytes. They are pageable, and so slower, if they cannot be pinned within the budget.
+
+        A new buffer has at least `room` bytes, so that it will serve larger requests too.
+        """
         with self._lock:
             fitting = [(len(one), index) for index, one in enumerate(self._free) if len(one) >= size]
             if fitting:
                 return self._free.pop(min(fitting)[1])
-            size = buffer_size(size)
+            size = buffer_size(max(size, room))
             with torch.inference_mode(False):  # the buffer outlives the caller's mode
                 buffer = self._pinned(size, device)
                 buffer = tensor_over(allocate(size), torch.uint8, (size,)) if buffer is None else buffer
@@ -81,7 +84,7 @@ class PinnedBuffers:
             yield [bytes_of(*one) for one in ranges]
             return
         devices = {ranges[index].tensor.device for index in places}
-        buffer = self.take(max(size, room), next(iter(devices)))
+        buffer = self.take(size, next(iter(devices)), room)
         with finishing_copies(devices):
             for index, at in places.items():
                 tensor, start, count = ranges[index]

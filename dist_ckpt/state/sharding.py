@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from dist_ckpt.state.stand_in import StandIn
 from dist_ckpt.state.tensors import DTYPE_NAMES, is_lazy, new_tensor, part_of
 
 _SHOW_INNER_TENSORS = "Store its inner tensors, or give it __tensor_flatten__ and __tensor_unflatten__"
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_MOST_CUTS = 2**16
 _Runs = list[tuple[int, int]]  # (start, length) along one dimension
 _Split = tuple[int, int, int, int]  # dimension, stride factor, number of shards, this rank's shard
 
@@ -69,7 +72,7 @@ class LocalShard(NamedTuple):
 
 def is_sharded(tensor: object) -> bool:
     """Whether its shape is that of a global tensor, of which this rank may hold only a part."""
-    return isinstance(tensor, DTensor | StandIn)
+    return isinstance(tensor, (DTensor, StandIn))
 
 
 def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
@@ -77,29 +80,54 @@ def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
     if isinstance(tensor, StandIn):
         _check_plain(tensor.local, path)
         return LocalShard(tensor.local, tuple(tensor.shape), tensor.boxes)
-    local: Any = tensor
-    if isinstance(tensor, DTensor):
-        with torch.no_grad():
-            local = tensor.to_local()
-        if type(local).__name__ == "AsyncCollectiveTensor":
-            local = local.wait()
+    local = local_of(tensor)
+    if local is not tensor and type(local).__name__ == "AsyncCollectiveTensor":
+        local = local.wait()
     _check_plain(local, path)
     if local.requires_grad:
         local = local.detach()
     shape = tuple(tensor.shape)
-    if not isinstance(tensor, DTensor):
-        return LocalShard(local, shape, _boxes(shape, (), shape, path))
-    return LocalShard(local, shape, boxes_of(tensor, path))
+    return LocalShard(local, shape, boxes_of(tensor, path) if isinstance(tensor, DTensor) else _boxes(shape, (), shape, path))
 
 
 def boxes_of(tensor: DTensor, path: str) -> tuple[ShardBox, ...]:
-    if any(placement.is_partial() for placement in tensor.placements):
+    cut = _cut_of(tensor)
+    if cut.is_partial:
         raise UnsupportedStateError(f"{path} is a DTensor with a pending reduction. Call redistribute() on it first.")
-    splits = _splits(tensor.device_mesh, tensor.placements)
-    return () if splits is None else _boxes(tuple(tensor.shape), splits, tuple(tensor._local_tensor.shape), path)
+    shape, local_shape = tuple(tensor.shape), tuple(tensor._local_tensor.shape)
+    return () if cut.splits is None else _boxes(shape, cut.splits, local_shape, path)
+
+
+class _Cut(NamedTuple):
+    """What a mesh and placements say. Asking them for each tensor would be much of a save's pause."""
+
+    mesh: weakref.ref[DeviceMesh]
+    placements: Sequence[Any]
+    is_partial: bool
+    splits: tuple[_Split, ...] | None
+    description: dict[str, Any]
+
+
+_cuts: dict[tuple[int, int], _Cut] = {}  # by the ids of the mesh and the placements
+
+
+def _cut_of(tensor: DTensor) -> _Cut:
+    mesh, placements = tensor._spec.mesh, tensor._spec.placements
+    cut = _cuts.get((id(mesh), id(placements)))
+    if cut is None or cut.mesh() is not mesh:
+        if len(_cuts) >= _MOST_CUTS:
+            _cuts.clear()
+        is_partial = any(placement.is_partial() for placement in placements)
+        description = {"dims": [getattr(one, "dim", None) for one in placements], "mesh": list(mesh.mesh_dim_names or ())}
+        splits = None if is_partial else _splits(mesh, placements)
+        cut = _cuts[id(mesh), id(placements)] = _Cut(weakref.ref(mesh), placements, is_partial, splits, description)
+    return cut
 
 
 def _check_plain(local: torch.Tensor, path: str) -> None:
+    is_usual = type(local) in _PLAIN_TYPES and local.layout is torch.strided and not (local.is_nested or local.is_meta)
+    if is_usual and local.dtype in DTYPE_NAMES and local.untyped_storage().nbytes():
+        return
     if is_lazy(local):
         problem = "belongs to a lazy module that has not run yet. Run one forward pass first"
     elif type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not _has_memory(local):
@@ -186,11 +214,8 @@ def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
 
 
 def describe(tensor: DTensor) -> dict[str, Any]:
-    """Enough to shard it alike when the restoring job has no such tensor yet."""
-    return {
-        "dims": [None if placement.is_replicate() else placement.dim for placement in tensor.placements],  # type: ignore[attr-defined]
-        "mesh": list(tensor.device_mesh.mesh_dim_names or ()),
-    }
+    """Enough to shard it alike when the restoring job has no such tensor yet. It must not be changed."""
+    return _cut_of(tensor).description
 
 
 def is_description(description: Any, shape: Shape) -> bool:

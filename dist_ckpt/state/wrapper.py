@@ -28,7 +28,7 @@ class WrapperAdapter(StatefulAdapter):
         super().__init__(key, obj)
         self._state = state
         self._holds: tuple[tuple[str, str, str], ...] = ()
-        self._storages: set[Hashable] = set()  # on devices, of the modules and optimizers that it holds
+        self._storages: set[Hashable] = set()  # on devices, of the tensors, modules and optimizers that it holds
         self._made_up: list[tuple[Any, dict[Any, Any]]] = []  # optimizers, and the state that state_dict() gave them
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class WrapperAdapter(StatefulAdapter):
     def _live_tensors(self) -> dict[str, torch.Tensor]:
         tensors = super()._live_tensors()
         if not all(tensor.is_cpu for tensor in tensors.values()):
-            self._storages = device_storages([self.obj, *self.held.values()])
+            self._storages = device_storages([self.obj, *held_by(self.obj, with_tensors=True).values()])
         return tensors
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from dist_ckpt.storage.buffers import MIB, copy_bytes
+from dist_ckpt.state.tensors import copy_into
+from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.threads import map_parallel
 
 _JOB_BYTES = 16 * MIB
@@ -38,21 +40,28 @@ def host_budget(held: int = 0) -> float:
     return (spare_host_bytes() + held) / 2
 
 
-def copy_all(pairs: Sequence[tuple[memoryview, memoryview]]) -> None:
-    """Copy (target, source) pairs on as many threads as this rank has cores."""
-    jobs: list[list[tuple[memoryview, memoryview]]] = []
+def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copy (target, source) pairs of equal shape on the host, on as many threads as this rank has cores."""
+    pairs = list(pairs)  # it keeps their memory alive
+    jobs: list[list[tuple[int, int, int]]] = []
     room = 0
     for target, source in pairs:
-        for start in range(0, len(source), _JOB_BYTES):
-            if room <= 0:
+        if not (target.dtype is source.dtype and target.is_contiguous() and source.is_contiguous()):
+            with torch.inference_mode(target.is_inference()):
+                copy_into(target, source)
+            continue
+        to, of, left = target.data_ptr(), source.data_ptr(), source.nbytes
+        while left:
+            if not room:
                 jobs.append([])
                 room = _JOB_BYTES
-            jobs[-1].append((target[start : start + _JOB_BYTES], source[start : start + _JOB_BYTES]))
-            room -= len(jobs[-1][-1][1])
+            size = min(left, room)
+            jobs[-1].append((to, of, size))
+            to, of, left, room = to + size, of + size, left - size, room - size
 
-    def run(job: list[tuple[memoryview, memoryview]]) -> None:
-        for target, source in job:
-            copy_bytes(target, source)
+    def run(job: list[tuple[int, int, int]]) -> None:
+        for move in job:
+            ctypes.memmove(*move)  # it lets go of the GIL
 
     map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
 

@@ -54,14 +54,10 @@ class Intake:
         if self._two_passes:
             self.bytes_read += read_tensors(self._checkpoint, self._live)
         else:
-            flat = []
-            for target, copy in zip(targets, self._copies, strict=True):
-                if is_flat(target) and target.dtype == copy.dtype:
-                    flat.append((memory_of(target), memory_of(copy)))
-                else:
-                    with torch.inference_mode(target.is_inference()):
-                        copy_into(target, copy)
-            copy_all(flat)
+            pairs = list(zip(targets, self._copies, strict=True))
+            copy_all(pair for pair in pairs if pair[0].is_cpu)
+            for target, copy in (pair for pair in pairs if not pair[0].is_cpu):
+                copy_into(target, copy)
             self._copies = []
             self._snapshot.rest()
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.

@@ -10,7 +10,7 @@ import torch
 from dist_ckpt.format.shards import FILE_BYTES
 from dist_ckpt.state.copying import ScatteredBytes, finishing_copies, queue_copy_out
 from dist_ckpt.state.pinned import BUFFER_BYTES, PinnedBuffers, buffer_size
-from dist_ckpt.state.tensors import copy_into, memory_of, tensor_over
+from dist_ckpt.state.tensors import memory_of, tensor_over
 from dist_ckpt.storage.buffers import MIB, allocate, discard, round_up
 from dist_ckpt.transfer.host import copy_all, host_budget, spare_host_bytes
 
@@ -93,7 +93,7 @@ class Snapshot:
             for tensor, targets in zip(on_devices, self._pinned.targets, strict=True):
                 for start, target in targets:
                     queue_copy_out(tensor, start, target)
-            _copy_on_host(copies, on_host)  # while the devices work
+            copy_all(zip(copies, on_host, strict=True))  # while the devices work
         from_host, from_devices = iter(copies), iter(self._pinned.copies)
         return [next(from_host) if one.is_cpu else next(from_devices) for one in tensors]
 
@@ -105,16 +105,6 @@ class Snapshot:
 
 def _sizes(forms: Sequence[Form]) -> list[int]:
     return [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in forms]
-
-
-def _copy_on_host(copies: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    flat = []
-    for copy, tensor in zip(copies, tensors, strict=True):
-        if tensor.is_contiguous():
-            flat.append((memory_of(copy), memory_of(tensor)))
-        else:
-            copy_into(copy, tensor)
-    copy_all(flat)
 
 
 def _lay_out(tensors: Sequence[torch.Tensor], pool: PinnedBuffers) -> _PinnedCopies:

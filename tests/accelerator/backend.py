@@ -9,6 +9,7 @@ import types
 import warnings
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import kernels, memory, streams
@@ -157,6 +158,7 @@ def _provide_memory():
             return tensor.detach().clone().requires_grad_(tensor.requires_grad)
         return deepcopy(tensor, memo)
 
+    _device_constructors()  # the list of functions that follow the default device must have torch's own empty
     torch.empty, torch.Tensor.__deepcopy__ = empty_or_pinned, copied
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = lambda tensor: memory.pin(tensor.clone()), memory.is_pinned
     torch.UntypedStorage.size, torch.UntypedStorage.nbytes, torch.UntypedStorage.resize_ = size, size, resize

@@ -3,6 +3,7 @@
 import signal
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -224,6 +225,15 @@ def test_saving_and_loading_batches_write_to_no_generator(run, device):
         ckpt.restore(rng=False)
     list(ElasticDataLoader(torch.zeros(8, 2), 4))
     assert machine.counts["generator writes"] == 0
+
+
+@simulated
+def test_draws_during_a_save_are_undone(run, device):
+    noisy = SimpleNamespace(state_dict=lambda: {"noise": torch.rand(1, device=device)}, load_state_dict=print)
+    before = torch.sim.get_rng_state()
+    with Checkpointer(run, {"noisy": noisy}) as ckpt:
+        ckpt.save(1)
+    assert torch.equal(torch.sim.get_rng_state(), before)
 
 
 @simulated

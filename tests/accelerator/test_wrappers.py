@@ -9,7 +9,7 @@ from dist_ckpt import Checkpointer
 from tests.gpu.resume import assert_equal, sharded
 from tests.support.training import whole
 
-from .jobs import on_device
+from .jobs import on_device, simulated
 from .machine import machine
 
 
@@ -49,6 +49,33 @@ class Resetting(Plain):
         for parameter in self.model.parameters():
             parameter.data.zero_()
         super().load_state_dict(state)
+
+
+class Average:
+    """An EMA that keeps bare tensors, and takes over the ones that it is given."""
+
+    def __init__(self, model):
+        self.shadow = {name: one.detach().clone() for name, one in model.named_parameters()}
+
+    def state_dict(self):
+        return self.shadow
+
+    def load_state_dict(self, state):
+        self.shadow = state
+
+
+@simulated
+def test_the_bare_tensors_of_a_wrapper_are_restored_in_place(run, device):
+    saved, fresh = (Average(nn.Linear(64, 64).to(device)) for _ in range(2))
+    with Checkpointer(run, {"average": saved}) as ckpt:
+        ckpt.save(1)
+    addresses = [one.data_ptr() for one in fresh.shadow.values()]
+    machine.start_counting()
+    with Checkpointer(run, {"average": fresh}) as ckpt:
+        ckpt.restore()
+    assert machine.device_peak == machine.device_bytes
+    assert [one.data_ptr() for one in fresh.shadow.values()] == addresses
+    assert_equal(fresh.shadow, saved.shadow)
 
 
 def build(kind, is_sharded, device):

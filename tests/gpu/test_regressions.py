@@ -1,8 +1,5 @@
 """Faults that show on a GPU, reduced to what the CPU can show of them."""
 
-from types import SimpleNamespace
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,8 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from dist_ckpt import Checkpointer, ElasticDataLoader
-from dist_ckpt.state import rng
+from dist_ckpt import Checkpointer
 from tests.gpu.resume import assert_equal
 from tests.support.ranks import run_ranks
 
@@ -81,32 +77,3 @@ def _resume_offloaded(rank, run):
 
 def test_the_state_of_offloaded_parameters_stays_on_the_host(run):
     run_ranks(2, _resume_offloaded, run)
-
-
-@pytest.fixture
-def device_generator(monkeypatch):
-    """Stands in for the accelerator's generator, and records each write to it."""
-    generator, real = torch.Generator(), rng.global_streams
-    stream = rng.stream_of(generator)
-    stream = stream._replace(set=mock.Mock(wraps=stream.set))
-    monkeypatch.setattr(rng, "global_streams", lambda **options: {**real(**options), "%rng/cuda": stream})
-    return SimpleNamespace(generator=generator, write=stream.set)
-
-
-def test_a_generator_that_was_not_drawn_from_is_not_written(run, device_generator):
-    """Any write makes cuDNN reseed the dropout of RNNs."""
-    with Checkpointer(run, {"model": nn.Linear(4, 3)}) as ckpt:
-        ckpt.save(1)
-        ckpt.save_async(2)
-        ckpt.restore(rng=False)
-    list(ElasticDataLoader(torch.zeros(8, 2), 4))
-    assert device_generator.write.call_count == 0
-
-
-def test_draws_during_a_save_are_still_undone(run, device_generator):
-    generator = device_generator.generator
-    noisy = SimpleNamespace(state_dict=lambda: {"noise": torch.rand(1, generator=generator)}, load_state_dict=print)
-    before = generator.get_state()
-    with Checkpointer(run, {"noisy": noisy}) as ckpt:
-        ckpt.save(1)
-    assert torch.equal(generator.get_state(), before)
