@@ -17,7 +17,7 @@ from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
 
-RACES = ("disk", "pause", "s3", "restart", "small", "replicated", "resharded", "throughput")
+RACES = ("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput")
 FIGURES = ("phases", "memory", "growth", "idle", "scale", "list")
 PAIR = ["dist_ckpt", "DCP"]
 
@@ -28,18 +28,28 @@ def on_ranks(size, function, *arguments):
 
 
 def race(part, folder, names, repeats, figures):
-    if part == "s3":
+    if part in ("s3", "replicated_s3"):
         if s3.SERVER != "MinIO":
-            print("\nSkipped: the s3 part needs `minio` on PATH (conda-forge: minio-server).")
+            print("\nSkipped: the s3 parts need `minio` on PATH (conda-forge: minio-server).")
             return {}
         with s3.s3_server(folder):
-            return on_ranks(2, timing.s3, "s3://bucket/bench", names, repeats)[0]
+            if part == "s3":
+                return on_ranks(2, timing.s3, "s3://bucket/bench", names, repeats)[0]
+            sharers = [name for name in names if name in (*PAIR, "torchsnapshot")]
+            results = on_ranks(4, timing.replicated_s3, "s3://bucket/replicated", sharers, repeats)
+        figures["checkpoints fetched by 4 DDP ranks together"] = round(sum(share for _, share in results), 3)
+        return results[0][0]
     if part == "resharded":
         on_ranks(4, timing.save_for_resharding, folder, PAIR)
         results = on_ranks(3, timing.resharded, folder, PAIR, repeats)
         figures["bytes read for each byte needed, 4 to 3"] = round(max(ratio for _, ratio in results), 3)
         return results[0][0]
-    chosen = {"disk": names, "pause": names, "throughput": [*PAIR, "DCP, tuned"]}.get(part, PAIR)
+    chosen = {
+        "disk": names,
+        "pause": names,
+        "restart": [name for name in names if name != "bare limit"],
+        "throughput": [*PAIR, "DCP, tuned"],
+    }.get(part, PAIR)
     return on_ranks(2, getattr(timing, part), folder, chosen, repeats)[0]
 
 

@@ -1,5 +1,7 @@
 """Each contender, used as its own documentation shows. `save` ends with the data durable."""
 
+import contextlib
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +24,8 @@ from benchmarks.states import local_tensors
 from dist_ckpt import Checkpointer
 from dist_ckpt.state.tensors import memory_of
 from dist_ckpt.storage import open_store
-from dist_ckpt.storage.buffers import MIB, allocate, copy_bytes
+from dist_ckpt.storage.base import fill
+from dist_ckpt.storage.buffers import MIB, BufferPool, allocate, copy_bytes
 
 
 class Contender:
@@ -62,6 +65,10 @@ class Contender:
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(_fsync, files[dist.get_rank() :: dist.get_world_size()]))
 
+    def restarted(self):
+        """Gives the restore of a new job, which has no plan or buffer to reuse."""
+        return contextlib.nullcontext(self.restore)
+
     def close(self):
         pass
 
@@ -75,8 +82,11 @@ class Ours(Contender):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.events = []
+        self.ckpt = self._open()
+
+    def _open(self):
         state = {"model": self.model, "optimizer": self.optimizer}
-        self.ckpt = Checkpointer(self.root, state, on_event=self.events.append)
+        return Checkpointer(self.root, state, on_event=self.events.append)
 
     def stored_paths(self):
         return [event.location for event in self.events if event.kind == "committed"][-1:]
@@ -90,8 +100,10 @@ class Ours(Contender):
         self.ckpt.save_async(self.count)
         return self.ckpt.wait
 
-    def restore(self):
-        self.ckpt.restore()
+    @contextlib.contextmanager
+    def restarted(self):
+        with self._open() as ckpt:
+            yield ckpt.restore
 
     def close(self):
         self.ckpt.close()
@@ -233,7 +245,7 @@ class Bare(Contender):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.store = open_store(self.root).without_caching()
+        self.store = open_store(self.root)
         self.copy = None
 
     def _groups(self, limit):
@@ -273,15 +285,28 @@ class Bare(Contender):
         return lambda: None
 
     def restore(self):
+        """Twice from a disk, as no byte may reach a tensor before all are verified. Once from a server."""
         from xxhash import xxh3_64_digest
 
-        def read(number, views):
-            file, offset = divmod(number * self.store.read_bytes, 64 * MIB)
-            self.store.read_into(f"{self.count}/{dist.get_rank()}-{file}", offset, views)
-            for view in views:
-                xxh3_64_digest(view)
+        store, size = self.store, self.store.read_bytes if self.is_remote else MIB
+        jobs, scratch = list(enumerate(self._groups(size))), BufferPool(size)
 
-        self._each(read, self.store.read_bytes, self.store.readers)
+        def read(number, buffers):
+            file, offset = divmod(number * size, 64 * MIB)
+            store.read_into(f"{self.count}/{dist.get_rank()}-{file}", offset, buffers)
+            for buffer in buffers:
+                xxh3_64_digest(buffer)
+
+        def through_scratch(job, *, delivers):
+            with scratch.borrow() as buffer:
+                read(job[0], [buffer[: sum(map(len, job[1]))]])
+                if delivers:
+                    fill(job[1], buffer)
+
+        if self.is_remote:
+            return self._each(read, size, store.readers)
+        for delivers in (False, True):
+            store.map(functools.partial(through_scratch, delivers=delivers), jobs)
 
 
 CONTENDERS = {

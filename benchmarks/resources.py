@@ -1,5 +1,6 @@
 """Memory, growth with size, a profile, and the cost of a step that saves nothing. Each runs on every rank."""
 
+import ctypes
 import re
 import statistics
 import time
@@ -17,6 +18,7 @@ def _mib(field):
 
 
 def _peak_during(call):
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory, and seem to take none
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _mib("VmRSS")
     call()
@@ -31,8 +33,8 @@ def memory(rank, root):
     with Checkpointer(root, state) as ckpt:
         figures["save"] = _peak_during(lambda: ckpt.save(0))
     with Checkpointer(root, state) as ckpt:
-        figures["restore, low_memory"] = _peak_during(lambda: ckpt.restore(low_memory=True))
         figures["restore"] = _peak_during(ckpt.restore)
+        figures["restore, low_memory=False"] = _peak_during(lambda: ckpt.restore(low_memory=False))
     with Checkpointer(f"{root}/async", state, keep_last=1) as ckpt:
         figures["save_async"] = _peak_during(lambda: ckpt.save_async(1).result())
         after_first = _mib("VmRSS")
@@ -43,20 +45,19 @@ def memory(rank, root):
 
 
 def growth(rank, root, layers, repeats):
-    """Seconds per GB. Each restore is a new Checkpointer's, as only small buffers are kept for another."""
+    """Seconds per GB, and the most extra memory that a restore takes."""
     model, optimizer = states.gpt2(layers, vocabulary=8192)
-    saves, restores = [], []
+    saves, restores, peaks = [], [], []
     with lined_up(root, ["dist_ckpt"], model, optimizer) as contenders:
         ours = contenders["dist_ckpt"]
         for _ in range(repeats + 1):
             saves.append(timed(ours.save)[0])
             drop_from_cache(ours)
-            with lined_up(root, ["dist_ckpt"], model, optimizer) as restarted:
-                restores.append(checked_restore(restarted["dist_ckpt"]))
+            peaks.append(_peak_during(lambda: restores.append(checked_restore(ours))))
             remove(ours)
         size = next(event.bytes for event in ours.events if event.kind == "committed") / 1e9
     per_gb = [round(statistics.median(times[1:]) / size, 2) for times in (saves, restores)]
-    return {"GB": round(size, 1), "save, s/GB": per_gb[0], "first restore, s/GB": per_gb[1]}
+    return {"GB": round(size, 1), "save, s/GB": per_gb[0], "cold restore, s/GB": per_gb[1], "restore, MiB": max(peaks)}
 
 
 def phases(rank, root, repeats):
@@ -83,15 +84,16 @@ def phases(rank, root, repeats):
 
     clock(ShardWriter, "write", "hash and write")
     clock(Intake, "fetch", "read and verify")
-    clock(Intake, "overwrite_live", "copy into place")
+    clock(Intake, "overwrite_live", "read again, verify and copy")
     rounds = {}
     with lined_up(root, ["dist_ckpt"], *states.gpt2()) as contenders:
         ours = contenders["dist_ckpt"]
         for _ in range(repeats + 1):
             note("save", ours.save)
-            note("cold restore", ours.restore)
-            read_into_cache(ours)
-            note("warm restore", ours.restore)
+            for row, prepare in (("cold restore", drop_from_cache), ("warm restore", read_into_cache)):
+                prepare(ours)
+                with ours.restarted() as restore:
+                    note(row, restore)
             remove(ours)
     return {
         row: {label: round(statistics.median(one[label] for one in found[1:]), 2) for label in found[0]}

@@ -87,7 +87,8 @@ def checked_restore(contender, *, fresh_optimizer=False):
         end.fill_(-1)
     if fresh_optimizer:
         contender.optimizer.state.clear()
-    seconds, _ = timed(contender.restore)
+    with contender.restarted() as restore:
+        seconds, _ = timed(restore)
     assert torch.equal(torch.cat(ends()).sort().values, expected), f"{type(contender).__name__} restored wrongly"
     return seconds
 
@@ -107,18 +108,17 @@ def disk(rank, root, names, repeats):
 
 
 def restart(rank, root, names, repeats):
-    """What a new job does: nothing is cached, and no buffer is there to reuse."""
-    table, state = new_table(), states.gpt2()
-    with lined_up(root, names, *state) as savers:
-        for saver in savers.values():
-            saver.save()
-    for _ in range(repeats + 1):
-        for name, saver in savers.items():
-            for row, is_new in (("First restore, new optimizer", True), ("First restore, optimizer has state", False)):
-                with lined_up(root, [name], *state) as contenders:
-                    contenders[name].count = 1
-                    drop_from_cache(saver)
-                    table[row][name].append(checked_restore(contenders[name], fresh_optimizer=is_new))
+    """The optimizer has no state yet, so the restore must allocate two thirds of what it reads."""
+    table = new_table()
+    with lined_up(root, names, *states.gpt2()) as contenders:
+        for contender in contenders.values():
+            contender.save()
+        for _ in range(repeats + 1):
+            for name, contender in contenders.items():
+                drop_from_cache(contender)
+                table["Restore, cold cache, new optimizer"][name].append(
+                    checked_restore(contender, fresh_optimizer=True)
+                )
     return plain(table)
 
 
@@ -151,6 +151,20 @@ def s3(rank, root, names, repeats):
     return _save_and_restore(("to MinIO", "from MinIO"), root, names, repeats, states.gpt2(layers=4))
 
 
+def replicated_s3(rank, root, names, repeats):
+    """Also returns the bytes that this rank fetched, as a share of the checkpoint."""
+    table = new_table()
+    with lined_up(root, names, *states.gpt2(layers=4, layout="replicated")) as contenders:
+        for contender in contenders.values():
+            contender.save()
+        for _ in range(repeats + 1):
+            for name, contender in contenders.items():
+                table["Restore a DDP state on 4 ranks from MinIO"][name].append(checked_restore(contender))
+        ours = contenders["dist_ckpt"]
+        size = sum(tensor.nbytes for tensor in states.local_tensors(ours.model, ours.optimizer))
+        return plain(table), ours.events[-1].bytes / size
+
+
 def small(rank, root, names, repeats):
     return _save_and_restore(["10,000 small tensors"] * 2, root, names, repeats, states.small_tensors())
 
@@ -172,7 +186,8 @@ def resharded(rank, root, names, repeats):
         for _ in range(repeats + 1):
             for name, contender in contenders.items():
                 contender.count = 1
-                table["Restore 4 ranks' checkpoint on 3"][name].append(timed(contender.restore)[0])
+                with contender.restarted() as restore:
+                    table["Restore 4 ranks' checkpoint on 3"][name].append(timed(restore)[0])
         ours = contenders["dist_ckpt"]
         needed = sum(tensor.nbytes for tensor in states.local_tensors(ours.model, ours.optimizer))
         return plain(table), ours.events[-1].bytes / needed

@@ -236,8 +236,8 @@ class Checkpointer:
             allow_extra: Tolerates names that the state lacks.
             strict_config: Makes a changed `config` an error instead of a warning.
             read_back: Afterwards compares the live tensors, on their devices, with the stored bits.
-            low_memory: Reads twice instead of holding a copy in host memory. By default that happens when the copy
-                would take more than half of the free memory.
+            low_memory: True verifies in one pass and reads again in a second. False reads once, into a copy. By
+                default a local disk is read twice, and any other store only if there is no room for the copy.
 
         Returns:
             A `Restored`, or None if "latest" was asked for and the run has never had a checkpoint.
@@ -266,7 +266,8 @@ class Checkpointer:
 
         def restore() -> Restore | None:
             self._job.meet("restore", 0)
-            return self._job.restore(loader, wanted, store)
+            with contextlib.closing(loader):
+                return self._job.restore(loader, wanted, store)
 
         done = self._guard.run("restore", restore)
         return loader.result(done.skipped, done.differences) if done else None

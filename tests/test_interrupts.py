@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import dist_ckpt
 from dist_ckpt import Checkpointer, PartialRestoreError, RankLostError, threads
+from dist_ckpt.sources import ranges
 from dist_ckpt.storage.local import LocalStore
 from dist_ckpt.transfer import host, interrupts
 from tests.support.ranks import run_ranks
@@ -181,13 +182,14 @@ def interrupt_next_copy(resume):
     copy_bytes, written = host.copy_bytes, threading.Event()
 
     def stalled(target, source):
-        host.copy_bytes, data = copy_bytes, bytes(source)
+        host.copy_bytes = ranges.copy_bytes = copy_bytes
+        data = bytes(source)
         press_ctrl_c()
         resume()
         target[:] = data
         written.set()
 
-    host.copy_bytes = stalled
+    host.copy_bytes = ranges.copy_bytes = stalled
     host.map_parallel = lambda run, jobs, workers: threads.map_parallel(run, [*jobs, []], 2)
     return written
 
@@ -207,8 +209,9 @@ def test_a_copy_that_outlasts_the_interrupt_does_not_reach_the_next_save(run):
     assert restore_tiny(run).step == 2
 
 
+@pytest.mark.parametrize("low_memory", [False, True])
 @pytest.mark.parametrize("is_stuck", [False, True])
-def test_an_interrupted_restore_does_not_go_on_writing_to_live_tensors(run, is_stuck):
+def test_an_interrupted_restore_does_not_go_on_writing_to_live_tensors(run, is_stuck, low_memory):
     save_steps(run, [1, 2])
 
     def job():
@@ -216,7 +219,7 @@ def test_an_interrupted_restore_does_not_go_on_writing_to_live_tensors(run, is_s
         with Checkpointer(run, state) as ckpt:
             written = interrupt_next_copy(lambda: time.sleep(0.5))
             with pytest.raises(KeyboardInterrupt):
-                ckpt.restore(1)
+                ckpt.restore(1, low_memory=low_memory)
             assert is_stuck or written.is_set()
             with pytest.raises(PartialRestoreError):
                 ckpt.save(3)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -20,20 +21,33 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.layout import Box, Grid
-from dist_ckpt.sources.readable import ChunkRead, Readable
+from dist_ckpt.sources.readable import ChunkRead, Readable, Verified
 from dist_ckpt.state.copying import boxes_in
 from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.sharding import ShardBox
 from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
+
+T = TypeVar("T")
 
 
 def read_tensors(
     source: Readable, reads: Sequence[ShardRead], audited: Sequence[int] = (), *, once: bool = False
 ) -> int:
     """Returns the bytes fetched. See `Readable.read` for the options."""
-    reader = _ChunkReader(source, audited, once)
+    return _load(reads, lambda wanted: source.read(wanted, audited, once=once))
+
+
+def verify_tensors(
+    source: Readable, reads: Sequence[ShardRead], audited: Sequence[int], held: contextlib.ExitStack
+) -> Verified:
+    """The tensors are filled only when the result is told to deliver, which it can be until `held` is closed."""
+    return _load(reads, lambda wanted: held.enter_context(source.verify(wanted, audited)))
+
+
+def _load(reads: Sequence[ShardRead], fetch: Callable[[list[ChunkRead]], T]) -> T:
+    reader = _ChunkReader(fetch)
     call_alone(dcp.load, {"reads": reads}, storage_reader=reader, planner=ReadPlanner())
-    return reader.bytes_read
+    return reader.result
 
 
 def chunk_metadata(box: Box) -> ChunkStorageMetadata:
@@ -92,10 +106,11 @@ def _overlaps(grid: Grid, boxes: tuple[ShardBox, ...]) -> list[tuple[int, torch.
     return found
 
 
-class _ChunkReader(dcp.StorageReader):
-    def __init__(self, source: Readable, audited: Sequence[int], once: bool) -> None:
-        self._source, self._audited, self._once = source, audited, once
-        self.bytes_read = 0
+class _ChunkReader(dcp.StorageReader, Generic[T]):
+    result: T
+
+    def __init__(self, fetch: Callable[[list[ChunkRead]], T]) -> None:
+        self._fetch = fetch
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return dcp.Metadata({})  # the planner has the layouts; listing every rank's chunks would not scale
@@ -103,7 +118,7 @@ class _ChunkReader(dcp.StorageReader):
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         reads = plan.planner_data
         wanted = [_chunk_read(reads[item.dest_index.index], item, planner.resolve_tensor(item)) for item in plan.items]
-        self.bytes_read = self._source.read(wanted, self._audited, once=self._once)
+        self.result = self._fetch(wanted)
         return finished(None)
 
     def reset(self, checkpoint_id: Any = None) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 from dist_ckpt.errors import CorruptCheckpointError, MissingFileError, StepMismatchError
 from dist_ckpt.format.document import MAX_DOCUMENT_BYTES, checksum, read_twice
@@ -11,8 +13,8 @@ from dist_ckpt.format.manifest import Manifest, parse_manifest
 from dist_ckpt.format.names import MANIFEST, receipt_name
 from dist_ckpt.format.receipt import Receipt, parse_receipt
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.sources.ranges import PlacedPiece, read_ranges
-from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
+from dist_ckpt.sources.ranges import PlacedPiece, RangeReads
+from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor, Verified
 from dist_ckpt.storage import Store
 
 
@@ -56,10 +58,25 @@ class Checkpoint(Readable):
         return StoredTensor(key, dtype, shape, grid, [source] * grid.count)
 
     def read(self, reads: Sequence[ChunkRead], audited: Sequence[int] = (), *, once: bool = False) -> int:
+        ranges = self._plan(reads, audited, checks_first=False)
+        ranges.run(self.folder.without_caching() if once else self.folder)
+        return ranges.size
+
+    @contextlib.contextmanager
+    def verify(self, reads: Sequence[ChunkRead], audited: Sequence[int] = ()) -> Iterator[Verified]:
+        ranges = self._plan(reads, audited, checks_first=True)
+        with self.folder.holding(ranges.file_names) as folder:
+            ranges.run(folder, delivers=False)
+            yield Verified(ranges.size, functools.partial(ranges.run, folder))
+
+    def is_local(self) -> bool:
+        return self.folder.is_local()
+
+    def _plan(self, reads: Sequence[ChunkRead], audited: Sequence[int], *, checks_first: bool) -> RangeReads:
         self.fetch_receipts([*(read.tensor.owners[read.chunk] for read in reads), *audited])
         located = ((read, self.pieces(read.tensor, read.chunk, read.chunk_bytes)) for read in reads)
         headers = (file for rank in audited for file in self.receipt(rank).files)
-        return read_ranges(self.folder.without_caching() if once else self.folder, located, headers)
+        return RangeReads(self.folder, located, headers, checks_first=checks_first)
 
     def pieces(self, tensor: StoredTensor, chunk: int, size: int) -> list[PlacedPiece]:
         """Where the `size` bytes of a chunk lie, in order."""

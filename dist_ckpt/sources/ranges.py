@@ -11,9 +11,10 @@ from dist_ckpt.format.receipt import Piece, ShardFile
 from dist_ckpt.format.shards import is_sound
 from dist_ckpt.sources.readable import ChunkRead
 from dist_ckpt.storage import Store
-from dist_ckpt.storage.buffers import MIB, BufferPool, round_up
+from dist_ckpt.storage.buffers import MIB, BufferPool, copy_bytes, round_up
 
 _RANGE_BYTES = 4 * MIB
+_CACHED_BYTES = MIB  # from the page cache: little enough to stay in the CPU's cache while it is hashed and copied
 _SCRATCH_BYTES = 8 * MIB  # for each request
 _SCRATCH_ALIGNMENT = 16  # the widest element
 
@@ -33,28 +34,56 @@ class _BlockRange(NamedTuple):
     wanted: ChunkRead | None
 
 
-def read_ranges(
-    folder: Store, reads: Iterable[tuple[ChunkRead, list[PlacedPiece]]], headers: Iterable[ShardFile]
-) -> int:
-    """Fetch and verify the ranges, and the headers of the given files. Returns the number of bytes read."""
-    files = {file.name: (file, [_BlockRange(0, file.header_size, None, 0, None, None)]) for file in headers}
-    for wanted, pieces in reads:
-        for placed in pieces:
-            files.setdefault(placed.file.name, (placed.file, []))[1].extend(_ranges(wanted, placed))
-    total = sum(blocks.size for _, ranges in files.values() for blocks in ranges)
-    limit = min(folder.read_bytes, max(_SCRATCH_BYTES, total // (2 * folder.readers)))  # every reader stays busy
-    batches = [(file, batch) for file, ranges in files.values() for batch in _batches(ranges, limit)]
-    scratch = BufferPool(max((sum(_room(s) for s in batch) for _, batch in batches), default=0))
+class RangeReads:
+    """Ranges of files, and the headers of some, planned once to be read any number of times.
 
-    def read(job: tuple[ShardFile, list[_BlockRange]]) -> None:
-        with scratch.borrow() as buffer:
-            read_twice(_read_batch, folder, *job, buffer)
+    Blocks are read straight into their sinks and verified there. With `checks_first`, each goes through a small
+    buffer instead, so that no sink ever gets a damaged byte.
+    """
 
-    folder.runtime.map(read, batches, folder.readers)
-    return total
+    def __init__(
+        self,
+        folder: Store,
+        reads: Iterable[tuple[ChunkRead, list[PlacedPiece]]],
+        headers: Iterable[ShardFile],
+        *,
+        checks_first: bool = False,
+    ) -> None:
+        self._is_in_cache = checks_first and folder.is_local()
+        longest = _CACHED_BYTES if self._is_in_cache else _RANGE_BYTES
+        files = {file.name: (file, [_BlockRange(0, file.header_size, None, 0, None, None)]) for file in headers}
+        for wanted, pieces in reads:
+            for placed in pieces:
+                ranges = files.setdefault(placed.file.name, (placed.file, []))[1]
+                ranges.extend(_ranges(wanted, placed, longest, checks_first))
+        self.file_names = list(files)
+        self.size = sum(blocks.size for _, ranges in files.values() for blocks in ranges)
+        busy = max(_SCRATCH_BYTES, self.size // (2 * folder.readers))  # every reader has work
+        limit = longest if self._is_in_cache else min(folder.read_bytes, busy)
+        self._batches = [(file, batch) for file, ranges in files.values() for batch in _batches(ranges, limit)]
+        self._scratch = BufferPool(max((sum(map(_room, batch)) for _, batch in self._batches), default=0))
+
+    def run(self, folder: Store, *, delivers: bool = True) -> None:
+        is_over = False
+
+        def read(job: tuple[ShardFile, list[_BlockRange]]) -> None:
+            if is_over:
+                return
+            with self._scratch.borrow() as scratch:
+                buffers = read_twice(_read_batch, folder, *job, scratch)
+                if delivers and not is_over:  # a read that has timed out must not write to a tensor later
+                    _deliver(job[1], buffers)
+
+        try:
+            if self._is_in_cache:
+                folder.map(read, self._batches)
+            else:
+                folder.runtime.map(read, self._batches, folder.readers)
+        finally:
+            is_over = True
 
 
-def _ranges(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
+def _ranges(wanted: ChunkRead, placed: PlacedPiece, longest: int, checks_first: bool) -> Iterator[_BlockRange]:
     piece, block = placed.piece, placed.piece.block
     start, stop = max(wanted.start - piece.start, 0), min(wanted.stop - piece.start, piece.size)
     if start >= stop:
@@ -62,8 +91,8 @@ def _ranges(wanted: ChunkRead, placed: PlacedPiece) -> Iterator[_BlockRange]:
     at, end = start // block * block, min(round_up(stop, block), piece.size)
     whole_until = stop if stop == piece.size else stop // block * block
     while at < end:
-        until, direct = min(end, at + _RANGE_BYTES // block * block), None
-        if isinstance(wanted.sink, memoryview):
+        until, direct = min(end, at + max(1, longest // block) * block), None
+        if isinstance(wanted.sink, memoryview) and not checks_first:
             if start <= at < whole_until:
                 until = min(until, whole_until)
                 direct = wanted.sink[piece.start + at - wanted.start : piece.start + until - wanted.start]
@@ -92,7 +121,7 @@ def _room(blocks: _BlockRange) -> int:
     return round_up(blocks.size, _SCRATCH_ALIGNMENT) if blocks.direct is None else 0
 
 
-def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratch: memoryview) -> None:
+def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratch: memoryview) -> list[memoryview]:
     buffers = []
     for blocks in batch:
         buffers.append(scratch[: blocks.size] if blocks.direct is None else blocks.direct)
@@ -110,6 +139,10 @@ def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratc
     }
     if damaged:
         raise CorruptCheckpointError(f"{folder.url_of(file.name)} does not match its checksums in {some(damaged)}.")
+    return buffers
+
+
+def _deliver(batch: list[_BlockRange], buffers: list[memoryview]) -> None:
     for blocks, data in zip(batch, buffers, strict=True):
         wanted = blocks.wanted
         if blocks.direct is None and blocks.piece and wanted and wanted.sink is not None:
@@ -117,6 +150,6 @@ def _read_batch(folder: Store, file: ShardFile, batch: list[_BlockRange], scratc
             start, stop = max(position, wanted.start), min(position + blocks.size, wanted.stop)
             part = data[start - position : stop - position]
             if isinstance(wanted.sink, memoryview):
-                wanted.sink[start - wanted.start : stop - wanted.start] = part
+                copy_bytes(wanted.sink[start - wanted.start : stop - wanted.start], part)
             else:
                 wanted.sink(start, part)

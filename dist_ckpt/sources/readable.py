@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from dist_ckpt.format.dtypes import ITEM_SIZES
@@ -47,6 +48,13 @@ class ChunkRead(NamedTuple):
         return ChunkRead(tensor, chunk, elements * width, start * width, stop * width)
 
 
+class Verified(NamedTuple):
+    """Reads that have been fetched and found sound, and whose sinks have got nothing yet."""
+
+    size: int  # the bytes that one pass fetches
+    deliver: Callable[[], None]  # fetches them again, and checks each block before its sink gets it
+
+
 class Readable(ABC):
     url: str
     summary: Summary
@@ -66,6 +74,14 @@ class Readable(ABC):
 
         `once` says that these bytes will not be read again soon, so they need not be cached.
         """
+
+    @abstractmethod
+    def verify(self, reads: Sequence[ChunkRead], audited: Sequence[int] = ()) -> AbstractContextManager[Verified]:
+        """The first of two passes. Local files stay open within the block, so deleting them does no harm."""
+
+    @abstractmethod
+    def is_local(self) -> bool:
+        """See `Store.is_local`."""
 
     def tensor_keys(self) -> list[str]:
         return [*self.contents.tensors, *self.contents.per_rank_tensors]

@@ -8,7 +8,7 @@ import errno
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from dist_ckpt import threads
@@ -66,6 +66,14 @@ class Store(ABC):
         other._fills_cache = False
         return other
 
+    def is_local(self) -> bool:
+        """Whether this is the host's own disk, where a second read is cheap and an open file outlives its name."""
+        return False
+
+    def holding(self, paths: Collection[str]) -> contextlib.AbstractContextManager[Store]:
+        """A view in which `read_into` still reads these files after they are deleted, if the store can do that."""
+        return contextlib.nullcontext(self)
+
     @abstractmethod
     def names(self, path: str = "") -> list[str]:
         """The files and folders directly in a folder; none if it is absent."""
@@ -109,7 +117,7 @@ class Store(ABC):
         return False
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Apply a function that reads a small file or two from this store to each item."""
+        """Apply a function that reads a few MiB at most from this store to each item."""
         return self.runtime.map(function, items, self.readers)
 
     def put(self, path: str, data: bytes) -> None:

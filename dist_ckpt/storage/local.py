@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from dist_ckpt.storage import file_io
+from dist_ckpt.storage import file_io, mounts
 from dist_ckpt.storage.base import Store, list_twice
 from dist_ckpt.storage.buffers import MIB, BufferPool
+from dist_ckpt.storage.open_files import OpenFiles
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,6 +36,19 @@ class LocalStore(Store):
     def __init__(self, root: str, deadline: float) -> None:
         super().__init__("", root, deadline)
         self._aligned = BufferPool(8 * MIB + 2 * file_io.SECTOR)
+        self._held: Mapping[str, int] = {}  # descriptors, by full path
+
+    def is_local(self) -> bool:
+        return self._bounded("read", "", lambda: mounts.is_own_disk(self.root))
+
+    @contextlib.contextmanager
+    def holding(self, paths: Collection[str]) -> Iterator[Store]:
+        with contextlib.closing(OpenFiles()) as files:
+            if self.is_local():  # elsewhere an open file either vanishes all the same, or keeps its folder from going
+                self._bounded("read", "", lambda: files.open([self._full(path) for path in paths]))
+            view = copy.copy(self)
+            view._held = files.descriptors
+            yield view
 
     def names(self, path: str = "") -> list[str]:
         return self._bounded("list", path, lambda: list_twice(lambda: os.listdir(self._full(path)), []))
@@ -67,16 +82,20 @@ class LocalStore(Store):
         return [result for results in super().map(batch, range(0, len(items), _BATCH)) for result in results]
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        def read(fd: int) -> int:
+            count = 0 if self._fills_cache else min(os.fstat(fd).st_size - offset, sum(map(len, buffers)))
+            if count < _DIRECT_FROM or file_io.is_cached(fd, offset, count):
+                file_io.read_vector(fd, offset, list(buffers))
+            else:
+                with self._aligned.borrow() as buffer:
+                    file_io.read_through(fd, offset, buffers, buffer)
+            return os.fstat(fd).st_size
+
         def call() -> int:
+            if (held := self._held.get(self._full(path))) is not None:
+                return read(held)
             with _open_to_read(self._full(path)) as fd:
-                size = os.fstat(fd).st_size
-                count = min(size - offset, sum(map(len, buffers)))
-                if self._fills_cache or count < _DIRECT_FROM or file_io.is_cached(fd, offset, count):
-                    file_io.read_vector(fd, offset, list(buffers))
-                else:
-                    with self._aligned.borrow() as buffer:
-                        file_io.read_through(fd, offset, buffers, buffer)
-                return os.fstat(fd).st_size
+                return read(fd)
 
         return self._bounded("read", path, call)
 

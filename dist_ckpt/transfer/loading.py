@@ -93,14 +93,20 @@ class LiveLoader(Loader):
         self._state, self._options, self._config, self._snapshot = state, options, config, snapshot
         self._rank, self._size = group.rank, group.size
         self.request, self.wants_all, self.reads_back = str(options), options.only is None, options.read_back
+        self._intake: Intake | None = None
+
+    def close(self) -> None:
+        intake, self._intake = self._intake, None
+        if intake:
+            intake.close()
 
     def streams(self) -> dict[str, Any]:
         return LiveState(self._state).stream_tokens(self._size)
 
     def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> RestoreReport:
         options = self._options
+        self.close()  # frees what was read of a checkpoint that turned out to be damaged
         self._source = source = Source(checkpoint, self._rank, self._size, options.allow_cast)
-        self._intake: Intake | None = None  # frees what was read of a checkpoint that turned out to be damaged
         source.stream_peers = streams
         with rng.keep_global_rng():
             self._live = LiveState(self._state)
