@@ -304,9 +304,10 @@ class Bare(Contender):
                     fill(job[1], buffer)
 
         if self.is_remote:
-            return self._each(read, size, store.readers)
-        for delivers in (False, True):
-            store.map(functools.partial(through_scratch, delivers=delivers), jobs)
+            self._each(read, size, store.readers)
+        else:
+            for delivers in (False, True):
+                store.map(functools.partial(through_scratch, delivers=delivers), jobs)
 
 
 CONTENDERS = {
