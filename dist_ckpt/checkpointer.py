@@ -266,7 +266,7 @@ class Checkpointer:
 
         def restore() -> Restore | None:
             self._job.meet("restore", 0)
-            with contextlib.closing(loader):
+            with loader.loading():
                 return self._job.restore(loader, wanted, store)
 
         done = self._guard.run("restore", restore)

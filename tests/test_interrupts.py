@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -179,17 +180,20 @@ def test_an_exception_while_the_background_thread_starts(run, thread):
 
 def interrupt_next_copy(resume):
     """The next copy between host tensors is interrupted. Its threads write when `resume` returns, and then say so."""
-    copy_bytes, written = host.copy_bytes, threading.Event()
+    copy_bytes, written = ranges.copy_bytes, threading.Event()
 
     def stalled(target, source):
-        host.copy_bytes = ranges.copy_bytes = copy_bytes
+        host.memmove, ranges.copy_bytes = ctypes.memmove, copy_bytes
         data = bytes(source)
         press_ctrl_c()
         resume()
         target[:] = data
         written.set()
 
-    host.copy_bytes = ranges.copy_bytes = stalled
+    def stalled_at(target, source, size):
+        stalled(*(memoryview((ctypes.c_ubyte * size).from_address(at)).cast("B") for at in (target, source)))
+
+    host.memmove, ranges.copy_bytes = stalled_at, stalled
     host.map_parallel = lambda run, jobs, workers: threads.map_parallel(run, [*jobs, []], 2)
     return written
 

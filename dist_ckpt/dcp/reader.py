@@ -22,30 +22,37 @@ from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.errors import CheckpointError
 from dist_ckpt.format.layout import Box, Grid
 from dist_ckpt.sources.readable import ChunkRead, Readable, Verified
-from dist_ckpt.state.copying import boxes_in
+from dist_ckpt.state.copying import boxes_in, flat_bytes
 from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.sharding import ShardBox
-from dist_ckpt.state.tensors import copy_into, is_flat, memory_of, part_of, same_bits, torch_dtype
+from dist_ckpt.state.tensors import copy_into, memory_of, part_of, same_bits, torch_dtype
+from dist_ckpt.state.uploads import Uploads
 
 T = TypeVar("T")
+_Send = Callable[[torch.Tensor, torch.Tensor], None]  # fills a target with values from the host
 
 
 def read_tensors(
-    source: Readable, reads: Sequence[ShardRead], audited: Sequence[int] = (), *, once: bool = False
+    source: Readable,
+    reads: Sequence[ShardRead],
+    audited: Sequence[int] = (),
+    *,
+    once: bool = False,
+    uploads: Uploads | None = None,
 ) -> int:
-    """Returns the bytes fetched. See `Readable.read` for the options."""
-    return _load(reads, lambda wanted: source.read(wanted, audited, once=once))
+    """Returns the bytes fetched. `uploads` speeds up reads to a device. See `Readable.read` for the other options."""
+    return _load(reads, uploads, lambda wanted: source.read(wanted, audited, once=once))
 
 
 def verify_tensors(
-    source: Readable, reads: Sequence[ShardRead], audited: Sequence[int], held: contextlib.ExitStack
+    source: Readable, reads: Sequence[ShardRead], audited: Sequence[int], held: contextlib.ExitStack, uploads: Uploads
 ) -> Verified:
     """The tensors are filled only when the result is told to deliver, which it can be until `held` is closed."""
-    return _load(reads, lambda wanted: held.enter_context(source.verify(wanted, audited)))
+    return _load(reads, uploads, lambda wanted: held.enter_context(source.verify(wanted, audited)))
 
 
-def _load(reads: Sequence[ShardRead], fetch: Callable[[list[ChunkRead]], T]) -> T:
-    reader = _ChunkReader(fetch)
+def _load(reads: Sequence[ShardRead], uploads: Uploads | None, fetch: Callable[[list[ChunkRead]], T]) -> T:
+    reader = _ChunkReader(fetch, uploads.send if uploads else _copy_now)
     call_alone(dcp.load, {"reads": reads}, storage_reader=reader, planner=ReadPlanner())
     return reader.result
 
@@ -109,15 +116,16 @@ def _overlaps(grid: Grid, boxes: tuple[ShardBox, ...]) -> list[tuple[int, torch.
 class _ChunkReader(dcp.StorageReader, Generic[T]):
     result: T
 
-    def __init__(self, fetch: Callable[[list[ChunkRead]], T]) -> None:
-        self._fetch = fetch
+    def __init__(self, fetch: Callable[[list[ChunkRead]], T], send: _Send) -> None:
+        self._fetch, self._send = fetch, send
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return dcp.Metadata({})  # the planner has the layouts; listing every rank's chunks would not scale
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
         reads = plan.planner_data
-        wanted = [_chunk_read(reads[item.dest_index.index], item, planner.resolve_tensor(item)) for item in plan.items]
+        targets = ((item, planner.resolve_tensor(item)) for item in plan.items)
+        wanted = [_chunk_read(reads[item.dest_index.index], item, target, self._send) for item, target in targets]
         self.result = self._fetch(wanted)
         return finished(None)
 
@@ -138,7 +146,12 @@ class _ChunkReader(dcp.StorageReader, Generic[T]):
         return False
 
 
-def _chunk_read(read: ShardRead, item: ReadItem, target: torch.Tensor) -> ChunkRead:
+def _copy_now(target: torch.Tensor, values: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()):
+        copy_into(target, values)
+
+
+def _chunk_read(read: ShardRead, item: ReadItem, target: torch.Tensor, send: _Send) -> ChunkRead:
     """The bytes of one stored chunk that `item` needs, and how they get to `target`."""
     (stored, _, action), chunk = read, item.storage_index.index or 0
     shape, box = stored.grid.box(chunk).sizes, Box(tuple(item.storage_offsets), tuple(item.lengths))
@@ -149,12 +162,17 @@ def _chunk_read(read: ShardRead, item: ReadItem, target: torch.Tensor) -> ChunkR
             if common := present.overlap(box):
                 into, values = part_of(target, common.within(box)), part_of(values, common.within(present))
                 if action is Action.LOAD:
-                    with torch.inference_mode(into.is_inference()):
-                        copy_into(into, values)
+                    send(into, values)
                 elif not same_bits(into, values.to(into.dtype)):
                     raise CheckpointError(f"{stored.key} does not hold the stored bits after the restore.")
 
+    def consume_bytes(position: int, data: memoryview) -> None:
+        start = position - wanted.start
+        send(flat_bytes(target)[start : start + len(data)], torch.frombuffer(data, dtype=torch.uint8))
+
     if action is Action.VERIFY:
         return wanted
-    is_direct = target.dtype == dtype and is_flat(target) and wanted.stop - wanted.start == target.nbytes
-    return wanted._replace(sink=memory_of(target) if action is Action.LOAD and is_direct else consume)
+    is_run = target.dtype == dtype and target.is_contiguous() and wanted.stop - wanted.start == target.nbytes
+    if action is Action.LOAD and is_run:
+        return wanted._replace(sink=memory_of(target) if target.is_cpu else consume_bytes)
+    return wanted._replace(sink=consume)

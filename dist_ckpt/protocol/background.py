@@ -70,9 +70,9 @@ class BackgroundSave:
         future.add_done_callback(lambda _: flight.ended.set())
 
         def run() -> None:
-            is_let_go.wait(_HEAD_START)  # or it would keep the GIL from the caller, who is about to return
             if not flight.runs(True):
                 return
+            is_let_go.wait(_HEAD_START)  # or it would keep the GIL from the caller, who is about to return
             try:
                 future.set_result(finish())
             except BaseException as error:

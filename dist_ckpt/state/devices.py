@@ -46,6 +46,12 @@ def spare_device_bytes(device: torch.device) -> int:
     return spare
 
 
+def empty_cache(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        with contextlib.suppress(RuntimeError, AttributeError), using(device):
+            torch.accelerator.empty_cache()
+
+
 def _tensors_of(obj: Any) -> Iterator[torch.Tensor]:
     if isinstance(obj, torch.nn.Module):
         yield from obj.parameters()

@@ -241,7 +241,9 @@ class OptimizerAdapter(Adapter):
         device = CPU if is_offloaded else parameter.device
         has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)
         if has_its_shape and not is_counter and ("sharded" in node) == ("sharded" in record):
-            fits = live is not None and live.dtype == dtype and live.device == device and _is_sharded_like(live, parameter)
+            fits = (
+                live is not None and live.dtype == dtype and live.device == device and _is_sharded_like(live, parameter)
+            )
             reused = source.reuse(node, stored, live) if fits else None
             return reused if reused is not None else source.fill(stored, sharding.new_like(parameter, dtype, device))
         if "sharded" in node:

@@ -87,7 +87,9 @@ def local_shard(tensor: torch.Tensor, path: str) -> LocalShard:
     if local.requires_grad:
         local = local.detach()
     shape = tuple(tensor.shape)
-    return LocalShard(local, shape, boxes_of(tensor, path) if isinstance(tensor, DTensor) else _boxes(shape, (), shape, path))
+    return LocalShard(
+        local, shape, boxes_of(tensor, path) if isinstance(tensor, DTensor) else _boxes(shape, (), shape, path)
+    )
 
 
 def boxes_of(tensor: DTensor, path: str) -> tuple[ShardBox, ...]:
@@ -118,7 +120,10 @@ def _cut_of(tensor: DTensor) -> _Cut:
         if len(_cuts) >= _MOST_CUTS:
             _cuts.clear()
         is_partial = any(placement.is_partial() for placement in placements)
-        description = {"dims": [getattr(one, "dim", None) for one in placements], "mesh": list(mesh.mesh_dim_names or ())}
+        description = {
+            "dims": [getattr(one, "dim", None) for one in placements],
+            "mesh": list(mesh.mesh_dim_names or ()),
+        }
         splits = None if is_partial else _splits(mesh, placements)
         cut = _cuts[id(mesh), id(placements)] = _Cut(weakref.ref(mesh), placements, is_partial, splits, description)
     return cut

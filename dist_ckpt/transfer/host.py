@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterable
+from ctypes import memmove
 from pathlib import Path
 
 import torch
@@ -61,7 +61,7 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
 
     def run(job: list[tuple[int, int, int]]) -> None:
         for move in job:
-            ctypes.memmove(*move)  # it lets go of the GIL
+            memmove(*move)  # it lets go of the GIL
 
     map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
 

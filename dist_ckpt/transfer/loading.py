@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dist_ckpt.errors import StateMismatchError, UsageError, some
+from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
 from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key
 from dist_ckpt.format.manifest import Metric
@@ -20,6 +22,7 @@ from dist_ckpt.state.live import LiveState
 from dist_ckpt.state.report import RestoreReport
 from dist_ckpt.state.source import Source
 from dist_ckpt.transfer.intake import Intake
+from dist_ckpt.transfer.leftovers import are_worth_freeing, free_leftovers
 from dist_ckpt.transfer.read_back import read_back
 from dist_ckpt.transfer.snapshot import Snapshot
 
@@ -94,8 +97,34 @@ class LiveLoader(Loader):
         self._rank, self._size = group.rank, group.size
         self.request, self.wants_all, self.reads_back = str(options), options.only is None, options.read_back
         self._intake: Intake | None = None
+        self._is_applied = False
 
-    def close(self) -> None:
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """The whole restore. If it fails, its memory is free before the script hears of that."""
+        earlier = sys.exc_info()[1]
+        try:
+            yield
+        except CheckpointError as error:
+            if self._drop_attempt():
+                free_leftovers(error, earlier)
+            raise
+        else:
+            if not self._is_applied and self._drop_attempt():  # all were damaged, and the job starts over
+                free_leftovers()
+        finally:
+            self._close_intake()
+
+    def _drop_attempt(self) -> bool:
+        """Returns whether it had tensors that should not wait for the garbage collector."""
+        reads = self._source.new_reads if hasattr(self, "_source") else []
+        had_copies = self._intake is not None and self._intake.has_device_copies
+        self._close_intake()
+        for name in ("_source", "_live"):
+            vars(self).pop(name, None)
+        return had_copies or are_worth_freeing(read.shard.local for read in reads)
+
+    def _close_intake(self) -> None:
         intake, self._intake = self._intake, None
         if intake:
             intake.close()
@@ -105,7 +134,8 @@ class LiveLoader(Loader):
 
     def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> RestoreReport:
         options = self._options
-        self.close()  # frees what was read of a checkpoint that turned out to be damaged
+        if self._drop_attempt():  # at a checkpoint that turned out to be damaged
+            free_leftovers()
         self._source = source = Source(checkpoint, self._rank, self._size, options.allow_cast)
         source.stream_peers = streams
         with rng.keep_global_rng():
@@ -160,6 +190,7 @@ class LiveLoader(Loader):
 
     def apply(self) -> None:
         self._live.apply(self._source)
+        self._is_applied = True
 
     def read_back(self) -> None:
         read_back(self._source, LiveState(self._state).capture())

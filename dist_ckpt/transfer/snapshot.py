@@ -39,7 +39,7 @@ class Snapshot:
         self.release()
 
     def release(self) -> None:
-        self._release_pageable()
+        self.release_pageable()
         self._pinned = _PinnedCopies([], [], [], [])
         self.buffers.release()
 
@@ -49,7 +49,16 @@ class Snapshot:
         self.buffers.give_back(pinned.buffers)
         return self.buffers
 
-    def fits(self, size: int) -> bool:
+    def make_room(self, size: int) -> bool:
+        """Whether `tensors` of this size are within the budget. Pinned buffers are given up if that makes them so."""
+        if size <= len(self._memory):
+            return True
+        budget = host_budget(len(self._memory) + self.buffers.held)
+        if size <= budget < size + self.buffers.held:
+            self.release()
+        return size <= budget
+
+    def _fits(self, size: int) -> bool:
         """Whether a copy of this size is within the budget."""
         held = len(self._memory) + self.buffers.held
         return size <= held or size <= host_budget(held)
@@ -59,7 +68,7 @@ class Snapshot:
         if forms != self._forms:
             sizes = _sizes(forms)
             if (total := sum(round_up(size, _ALIGNMENT) for size in sizes)) > len(self._memory):
-                self._release_pageable()
+                self.release_pageable()
                 self._memory = allocate(round_up(total + total // 64, 2 * MIB))  # untouched room to grow is free
             memory, tensors = self._memory, []
             with torch.inference_mode(False):  # they outlive the caller's mode
@@ -79,8 +88,8 @@ class Snapshot:
         on_host, on_devices = [one for one in tensors if one.is_cpu], [one for one in tensors if not one.is_cpu]
         host_bytes, sizes = sum(one.nbytes for one in on_host), [one.nbytes for one in on_devices]
         if len(self._memory) > host_bytes + 2 * FILE_BYTES + host_bytes // 32 + _ALIGNMENT * len(on_host):
-            self._release_pageable()  # a restore read more than a save writes
-        if not self.fits(host_bytes + sum(sizes)):
+            self.release_pageable()  # a restore read more than a save writes
+        if not self._fits(host_bytes + sum(sizes)):
             return None
         try:
             copies = self.tensors([(one.dtype, one.shape) for one in on_host])
@@ -97,7 +106,7 @@ class Snapshot:
         from_host, from_devices = iter(copies), iter(self._pinned.copies)
         return [next(from_host) if one.is_cpu else next(from_devices) for one in tensors]
 
-    def _release_pageable(self) -> None:
+    def release_pageable(self) -> None:
         self._memory = memoryview(bytearray())
         self._forms: Sequence[Form] = []
         self._tensors: list[torch.Tensor] = []

@@ -115,7 +115,9 @@ def _register_operators():
     for name, kernel in table.items():
         own.impl(name, kernel, "PrivateUse1")
     for name in (*_COLLECTIVES, "barrier"):
-        collectives.impl(name, functools.partial(kernels.run_collective, _operator(torch.ops.c10d, name)), "PrivateUse1")
+        collectives.impl(
+            name, functools.partial(kernels.run_collective, _operator(torch.ops.c10d, name)), "PrivateUse1"
+        )
 
 
 def _provide_runtime():
@@ -132,6 +134,7 @@ def _provide_runtime():
         memory_allocated=lambda device=None: machine.device_bytes,
         max_memory_allocated=lambda device=None: machine.device_peak,
         reset_peak_memory_stats=lambda device=None: machine.start_counting(),
+        empty_cache=lambda: None,
         empty_host_cache=lambda: None,
     )
 

@@ -6,7 +6,9 @@ from tests.gpu.checks import CHECKS
 
 from .jobs import on_device
 
+OF_CUDA = {"cuda-graph", "rnn-dropout", "rnn-dropout-resume", "nccl-unused", "gloo-beside-nccl", "figures"}
 
-@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.on_cpu and "nccl" not in name and "rnn" not in name and name != "figures"])
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in OF_CUDA])
 def test_a_check_passes(name, run):
     on_device(CHECKS[name].function, run, ranks=CHECKS[name].ranks)

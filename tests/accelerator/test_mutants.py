@@ -5,11 +5,11 @@ import contextlib
 import pytest
 import torch
 
-from dist_ckpt.state import copying, live, loans, pinned
-from dist_ckpt.transfer import saving, snapshot
+from dist_ckpt.state import copying, live, loans, pinned, uploads
+from dist_ckpt.transfer import intake, loading, saving, snapshot
 from tests.gpu import undisturbed
 
-from . import test_placement, test_wrappers
+from . import test_placement, test_restoring, test_wrappers
 from .jobs import on_device
 
 
@@ -33,7 +33,18 @@ def resetting_wrapper(run):
     test_wrappers.test_a_wrapper_is_restored_in_place(run, test_wrappers.Resetting, is_sharded=False)
 
 
+def reused_buffers(run):
+    test_restoring.test_a_restore_reuses_a_few_pinned_buffers_and_seldom_waits(run, low_memory=False)
+
+
+def fallback(run):
+    test_restoring.test_a_failed_attempt_is_freed_before_the_next(run, is_local=True, is_by_hand=False)
+
+
 MUTANTS = {
+    "a restore ignores the script's streams": (intake, "synchronize", nothing, streams, "races with"),
+    "a buffer is refilled too early": (uploads, "_await", nothing, reused_buffers, "host memory changed"),
+    "a failed attempt stays on the device": (loading, "free_leftovers", nothing, fallback, "device_peak"),
     "a save ignores the script's streams": (saving, "synchronize", nothing, streams, "races with"),
     "a snapshot is written too early": (snapshot, "finishing_copies", nothing, streams, "holds"),
     "a blocking save writes too early": (pinned, "finishing_copies", nothing, streams, "holds"),

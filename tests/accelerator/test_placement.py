@@ -96,11 +96,18 @@ def test_optimizer_state_that_was_kept_on_the_host_returns_there(run, is_sharded
     def job(device):
         def build():
             model = nn.Linear(4, 3, bias=False).to(device)
-            return {"model": sharded(device)(model) if is_sharded else model, "opt": torch.optim.SGD(model.parameters())}
+            return {
+                "model": sharded(device)(model) if is_sharded else model,
+                "opt": torch.optim.SGD(model.parameters()),
+            }
 
         saved, fresh = build(), build()
         weight = saved["model"].weight
-        kept = {"offloaded": torch.ones_like(weight, device="cpu"), "rows": torch.ones(3), "moment": weight.detach() * 2}
+        kept = {
+            "offloaded": torch.ones_like(weight, device="cpu"),
+            "rows": torch.ones(3),
+            "moment": weight.detach() * 2,
+        }
         saved["opt"].state[weight] = kept
         with Checkpointer(run, saved) as ckpt:
             ckpt.save(1)

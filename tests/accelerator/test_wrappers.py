@@ -1,5 +1,9 @@
 """A restore puts no second copy of a wrapper's model or optimizer on the device."""
 
+import copy
+import gc
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -76,6 +80,21 @@ def test_the_bare_tensors_of_a_wrapper_are_restored_in_place(run, device):
     assert machine.device_peak == machine.device_bytes
     assert [one.data_ptr() for one in fresh.shadow.values()] == addresses
     assert_equal(fresh.shadow, saved.shadow)
+
+
+@simulated
+def test_the_copies_that_a_wrapper_was_given_are_freed_at_once(run, device):
+    model = nn.Linear(64, 64).to(device)
+    cloning = SimpleNamespace(
+        state_dict=lambda: copy.deepcopy(model.state_dict()), load_state_dict=model.load_state_dict
+    )
+    with Checkpointer(run, {"cloning": cloning}) as ckpt:
+        gc.disable()
+        before = machine.device_bytes
+        ckpt.save(1)
+        assert machine.device_bytes == before
+        ckpt.restore()
+        assert machine.device_bytes == before
 
 
 def build(kind, is_sharded, device):

@@ -1,6 +1,6 @@
 """Every check, by name. Ranks that share a GPU train over gloo, since NCCL refuses them."""
 
-from . import figures, groups, resume, undisturbed
+from . import figures, groups, memory, resume, undisturbed
 from .runner import Check
 
 CHECKS = {
@@ -11,6 +11,8 @@ CHECKS = {
     "ddp": Check(resume.ddp, ranks=2, backend="gloo"),
     "preemption": Check(resume.preemption, ranks=2, backend="gloo"),
     "step-counters": Check(resume.step_counters),
+    "fallback": Check(memory.fallback),
+    "other-store": Check(memory.other_store),
     "streams": Check(undisturbed.streams),
     "cuda-graph": Check(undisturbed.cuda_graph, on_cpu=False),
     "rnn-dropout": Check(undisturbed.rnn_dropout),

@@ -1,14 +1,16 @@
-"""How long saves and restores of 4 GiB take, and what they cost the host. Only wrong data fails this check."""
+"""How long saves and restores of 4 GiB take, beside DCP's, and what they cost the host. Only wrong data fails it."""
 
 import gc
 import itertools
 import os
+import shutil
 import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from dist_ckpt import Checkpointer
 
@@ -54,6 +56,12 @@ def measure(run, device):
         resident["after saves and restores"] = _resident_mib()
     gc.collect()
     resident["after close"] = _resident_mib()
+    state, writes, stock = {"tensors": tensors}, [], {"checkpoint_id": f"{run}-dcp", "no_dist": True}
+    for _ in range(REPEATS):
+        timed("dcp.async_save, pause", lambda: writes.append(dcp.async_save(state, **stock)))
+        timed("dcp.async_save, write", writes.pop().result)
+        timed("dcp.load", lambda: dcp.load(state, **stock))
+        shutil.rmtree(stock["checkpoint_id"])
     for _ in range(REPEATS):  # what a training loop would wait, were a snapshot's copies left to overlap with it
         with api.stream(api.Stream()):
             copy_to_host()

@@ -35,15 +35,17 @@ from dist_ckpt.run.search import Search
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.sources.subclasses import packed_record
+from dist_ckpt.state.pinned import PinnedBuffers
 from dist_ckpt.state.probing import plain_values
 from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.sharding import LocalShard, ShardBox
 from dist_ckpt.state.source import Source, built
-from dist_ckpt.state.tensors import CPU, copy_into, new_tensor, torch_dtype
+from dist_ckpt.state.tensors import CPU, new_tensor, torch_dtype
+from dist_ckpt.state.uploads import Uploads
 from dist_ckpt.storage import Location
 from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.transfer.gloo import rank_and_size
-from dist_ckpt.transfer.host import spare_host_bytes
+from dist_ckpt.transfer.host import host_budget, spare_host_bytes
 
 _BATCH_BYTES = 256 * MIB  # of a second pass
 
@@ -175,15 +177,12 @@ class _Load:
         fetched, self._fetched = self._fetched, {}
         values, tensors = _by_type(items)
         fetched.update(self._read_values([item for item in values if item not in fetched]))
-        for batch in self._batches(tensors):
-            fetched.update(self._read_tensors([item for item in batch if item not in fetched], Action.LOAD))
-            for item in batch:
-                target = plain_values(resolved := planner.resolve_tensor(item), item.dest_index.fqn).detach()
-                if target.shape != item.lengths:
-                    raise StateMismatchError(f"The planner gave {item.dest_index.fqn} another shape than it asked for.")
-                with torch.inference_mode(target.is_inference()):
-                    copy_into(target, fetched.pop(item))
-                planner.commit_tensor(item, resolved.detach())
+        uploads = Uploads(PinnedBuffers(host_budget), map(self._size, tensors))
+        with uploads.finishing():
+            for batch in self._batches(tensors):
+                fetched.update(self._read_tensors([item for item in batch if item not in fetched], Action.LOAD))
+                for item in batch:
+                    _hand_over(item, fetched.pop(item), planner, uploads)
         for item in values:
             planner.load_bytes(item, io.BytesIO(fetched[item]))
 
@@ -241,6 +240,14 @@ class _Load:
             read_tensors(self.checkpoint, source.new_reads)
         source.finish_reading()
         return {item: _pack(built(value)) for item, value in planned.items()}
+
+
+def _hand_over(item: ReadItem, values: torch.Tensor, planner: dcp.LoadPlanner, uploads: Uploads) -> None:
+    target = plain_values(resolved := planner.resolve_tensor(item), item.dest_index.fqn).detach()
+    if target.shape != item.lengths:
+        raise StateMismatchError(f"The planner gave {item.dest_index.fqn} another shape than it asked for.")
+    uploads.send(target, values)  # on the current stream, so whatever the planner does next comes after it
+    planner.commit_tensor(item, resolved.detach())
 
 
 def _by_type(items: Sequence[ReadItem]) -> tuple[list[ReadItem], list[ReadItem]]:

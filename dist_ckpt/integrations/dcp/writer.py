@@ -31,12 +31,12 @@ from dist_ckpt.run.commit import Attempt
 from dist_ckpt.run.retention import Keep
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
-from dist_ckpt.state.probing import plain_values
 from dist_ckpt.state.pinned import PinnedBuffers
-from dist_ckpt.transfer.host import host_budget
+from dist_ckpt.state.probing import plain_values
 from dist_ckpt.state.sharding import local_shard
 from dist_ckpt.state.tensors import part_of
 from dist_ckpt.storage import Location
+from dist_ckpt.transfer.host import host_budget
 
 _NO_PLAN_CACHE = (
     "StorageWriter cannot work with enable_plan_caching=True, which would replay an earlier save's orders. "
