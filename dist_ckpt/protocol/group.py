@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +13,8 @@ from dist_ckpt.errors import CheckpointError, RankLostError, StepMismatchError, 
 T = TypeVar("T")
 R = TypeVar("R")
 
-CALLS = ("save", "maybe_save", "restore", "milestone", "close", "repeat")  # the last is a maybe_save that does nothing
 # When ranks fail differently. Damage comes last, since it alone leads to a fallback.
 _PRECEDENCE = {"PartialRestoreError": 0, "FencedError": 1, "CorruptCheckpointError": 3}
-
-Ballot = Sequence[int]  # the index of a call, its step, and flags
 
 
 class _Failure(NamedTuple):
@@ -28,28 +23,44 @@ class _Failure(NamedTuple):
     is_full: bool = False
 
 
+class Tally(NamedTuple):
+    """The votes of a range of ranks. It is as small as one vote while they are in step."""
+
+    runs: list[tuple[str, int, int]]  # a call, its step, and how many ranks in a row are there
+    flags: int  # those that any of the ranks raised
+
+    @staticmethod
+    def of(call: str, step: int, flags: int = 0) -> Tally:
+        return Tally([(call, step, 1)], flags)
+
+    @staticmethod
+    def join(tallies: Sequence[Tally]) -> Tally:
+        """They must be in the order of their ranks."""
+        runs: list[tuple[str, int, int]] = []
+        flags = 0
+        for tally in tallies:
+            flags |= tally.flags
+            for call, step, count in tally.runs:
+                before = runs.pop()[2] if runs and runs[-1][:2] == (call, step) else 0
+                runs.append((call, step, before + count))
+        return Tally(runs, flags)
+
+
 class Vote:
     """A vote that has been cast. Counting it waits for the other ranks."""
 
-    def __init__(self, ballots: Callable[[], Sequence[Ballot]]) -> None:
-        self._ballots: Callable[[], Sequence[Ballot]] | None = ballots
+    def __init__(self, tally: Callable[[], Tally]) -> None:
+        self._tally: Callable[[], Tally] | None = tally
         self._flags = 0
 
     def count(self) -> int:
         """The flags that any rank raised. An error is raised once, and leaves no flags."""
-        ballots, self._ballots = self._ballots, None
-        if ballots is not None:
-            calls, steps, flags = zip(*ballots(), strict=True)
-            names = [CALLS[call].replace("repeat", "maybe_save") + "()" for call in calls]
-            if len(set(names)) > 1:
-                raise UsageError(f"All ranks must make the same call: {by_rank(names)}.")
-            if len(set(zip(calls, steps, strict=True))) > 1:
-                notes = [" (no advance)" * (CALLS[call] == "repeat") for call in calls]
-                texts = [f"step {step}{note}" for step, note in zip(steps, notes, strict=True)]
-                raise StepMismatchError(
-                    f"Ranks passed different steps to {names[0]}: {by_rank(texts)}. Nothing was saved for them."
-                )
-            self._flags = functools.reduce(operator.or_, flags)
+        tally, self._tally = self._tally, None
+        if tally is not None:
+            runs, flags = tally()
+            if len(runs) > 1:
+                raise _out_of_step([(call, step) for call, step, count in runs for _ in range(count)])
+            self._flags = flags
         return self._flags
 
 
@@ -77,8 +88,8 @@ class Group(ABC):
         # The user's code may have failed before a collective of its own, in which the others now wait for good.
         # The outcome is an error whatever they say. That is not so after damage, which may lead to a fallback.
         if cause is not None and self.size > 1 and not slow and mine.kind != "CorruptCheckpointError":
-            self._agree_briefly(agree, f"failed: {mine.message}")
-            raise _error_of(mine._replace(message=f"On rank {self.rank}: {mine.message}")) from cause
+            earlier = self._agree_briefly(agree, f"failed: {mine.message}")
+            raise _error_of(mine._replace(message=f"{earlier}On rank {self.rank}: {mine.message}")) from cause
         return agree()  # type: ignore[no-any-return]
 
     def gather(self, work: Callable[..., T], *arguments: Any, slow: bool = False) -> list[T]:
@@ -96,10 +107,11 @@ class Group(ABC):
         """Cast a vote without waiting.
 
         Every collective call of the library opens with a vote, so that ranks in different calls or at different
-        steps find out, rather than exchange messages that do not match.
+        steps find out, rather than exchange messages that do not match. The call "repeat" is a `maybe_save` whose
+        step has not advanced.
         """
         self.settle()
-        self._last_vote = Vote(self._exchange((CALLS.index(call), step, flags)))
+        self._last_vote = Vote(self._exchange(Tally.of(call, step, flags)))
         return self._last_vote
 
     def vote_to_close(self) -> None:
@@ -113,6 +125,15 @@ class Group(ABC):
             self._last_vote.count()
 
     @abstractmethod
+    def relay(self, outgoing: memoryview, to: int, incoming: memoryview, source: int) -> None:
+        """Send bytes to one other rank while receiving bytes from one, without copies.
+
+        Both sides know the sizes, and an empty view skips its half. Call it between collectives, or in `slow` work.
+        It waits no longer than the timeout, even there. A connection is kept to each rank named, so name only a few.
+        A collective must follow before any rank closes the group.
+        """
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
@@ -123,16 +144,20 @@ class Group(ABC):
     def _broadcast(self, value: Any) -> Any: ...
 
     @abstractmethod
-    def _exchange(self, ballot: Ballot) -> Callable[[], Sequence[Ballot]]:
-        """Start sending the ballot to all ranks. The returned function waits for theirs."""
+    def _exchange(self, ballot: Tally) -> Callable[[], Tally]:
+        """Start joining all ranks' ballots. The returned function waits for the result."""
 
     @abstractmethod
     def _patience(self) -> contextlib.AbstractContextManager[None]:
         """While any rank is in this block, only true silence times out. All ranks leave it together."""
 
-    def _agree_briefly(self, agree: Callable[[], object], note: str) -> None:
-        """Run `agree`, which raises. If it takes long, this may return, and leave a note for the other ranks."""
+    def _agree_briefly(self, agree: Callable[[], object], note: str) -> str:
+        """Run `agree`, which raises. If it takes long, this may leave a note for the other ranks instead.
+
+        It then returns what another rank has noted before, if any, as that may be the cause of this rank's failure.
+        """
         agree()
+        return ""
 
     def _attempt(self, slow: bool, work: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
         self.settle()
@@ -170,6 +195,16 @@ def require_same(rule: str) -> Callable[[Sequence[str]], None]:
             raise UsageError(f"All ranks must {rule}: {by_rank(texts)}.")
 
     return judge
+
+
+def _out_of_step(ballots: Sequence[tuple[str, int]]) -> CheckpointError:
+    names = [call.replace("repeat", "maybe_save") + "()" for call, _ in ballots]
+    if len(set(names)) > 1:
+        return UsageError(f"All ranks must make the same call: {by_rank(names)}.")
+    texts = [f"step {step}" + " (no advance)" * (call == "repeat") for call, step in ballots]
+    return StepMismatchError(
+        f"Ranks passed different steps to {names[0]}: {by_rank(texts)}. Nothing was saved for them."
+    )
 
 
 def _error_of(failure: _Failure) -> Exception:

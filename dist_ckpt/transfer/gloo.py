@@ -1,31 +1,37 @@
-"""The ranks of a real job, over a private gloo group."""
+"""The ranks of a real job, over private gloo connections."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import datetime
 import functools
-import json
+import itertools
+import operator
 import os
+import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from dist_ckpt import threads
 from dist_ckpt.errors import RankLostError, UsageError, some
-from dist_ckpt.protocol.group import CALLS, Ballot, Group, Vote
+from dist_ckpt.protocol.group import Group, Tally, Vote
+from dist_ckpt.transfer.board import Board
+from dist_ckpt.transfer.links import ConnectError, Links
+from dist_ckpt.transfer.rank_tree import RankTree
 
 _ROLL_CALL_SECONDS = 2.0
 _GRACE_SECONDS = 3.0  # how long a rank that has failed, or that closes, waits to hear from the others
-_PRESENT, _NOTES = "dist_ckpt/present", "dist_ckpt/notes"
 _ADVICE = "Committed checkpoints are unharmed; restart the job."
 _CLOSED = "called close() while this rank went on to another call. All ranks must make the same calls"
+
+# Ranks construct their groups in the same order, so a count for each default group names them alike.
+_numbers: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -33,29 +39,36 @@ def rank_and_size() -> tuple[int, int]:
 
 
 class GlooGroup(Group):
+    """It takes only the key-value store from the default group, whatever that group's backend and device are."""
+
+    _clean_since = time.time()  # a failed set-up from before this belongs to an earlier job
+
     def __init__(self, timeout: float) -> None:
         super().__init__(*rank_and_size())
         self._timeout = timeout
         self._roll_call_seconds = min(_ROLL_CALL_SECONDS, timeout / 5)
         self._lost: str | None = None
-        self._group: Any = None
+        self._inquiry = threading.Lock()
+        self._is_open = self._is_set_up = False
+        self._voting: Future[Tally] | None = None
         self._owed: Future[Any] | None = None  # the rest of an exchange that this rank did not wait for
         self._farewell: str | None = None  # the note to leave on closing
         if self.size > 1:
-            limit = datetime.timedelta(seconds=timeout - self._roll_call_seconds)
             try:
-                self._group = dist.new_group(backend="gloo", timeout=limit)
-            except RuntimeError as error:
-                raise RankLostError(f"Every rank must construct the Checkpointer, and not all did: {error}") from error
+                self._set_up()
+            except BaseException:
+                self.close()
+                GlooGroup._clean_since = time.time()
+                raise
 
     def leave(self, note: str | None) -> None:
         """End the group without waiting, so that nobody waits for this rank. `note` completes "Rank 3"."""
-        if self._group is None or self._lost is not None:
+        if not self._is_open or self._lost is not None:
             return
         self._lost = f"Rank {self.rank} {(note or 'has left').rstrip('.')}. {_ADVICE}"
         if note and self._owed is None:  # an exchange that is owed has left its own note
-            self._post(note)
-        self._hang_up()
+            self._links.board.post(note)
+        self._links.hang_up()
 
     def vote_to_close(self) -> None:
         """A vote that the others are late for stays open, in case there is a backup to wait for."""
@@ -63,93 +76,113 @@ class GlooGroup(Group):
             self.leave(None)
         with contextlib.suppress(RankLostError):
             self.settle()
-        if self._group is None or self._lost is not None:
+        if not self._is_open or self._lost is not None:
             return
-        try:
-            work, table = self._cast((CALLS.index("close"), 0, 0))
-            self._last_vote = Vote(functools.partial(self._await, work, table))
-            work.wait(datetime.timedelta(seconds=_GRACE_SECONDS))
-        except (RuntimeError, ValueError) as error:  # a rank is late or gone, or the user has destroyed the group
-            self._farewell = _CLOSED if "timed out" in str(error) else None
-            return
+        voting = self._cast(Tally.of("close", 0))
+        self._last_vote = Vote(functools.partial(self._await, voting))
         self._farewell = _CLOSED
-        self.settle()
-        self._farewell = None  # all ranks are closing
+        if not wait([voting], _GRACE_SECONDS).done:
+            return
+        if voting.exception() is None:
+            self.settle()
+        self._farewell = None  # all ranks are closing, or one is gone
 
     def settle(self) -> None:
         if self._owed is not None and self._lost is None:
             threads.await_all([self._owed])
             self._owed = None
             if self._lost is None:  # the others were only slow
-                self._post(None)
+                self._links.board.post(None)
         super().settle()
 
+    def relay(self, outgoing: memoryview, to: int, incoming: memoryview, source: int) -> None:
+        self.settle()
+        if outgoing.nbytes or incoming.nbytes:
+            with self._collective():
+                self._links.relay(
+                    {to: outgoing} if outgoing.nbytes else {}, {source: incoming} if incoming.nbytes else {}
+                )
+
     def close(self) -> None:
-        self.leave(self._farewell)  # gloo's destructor would wait for a collective that is under way
-        if self._owed is not None:
-            wait([self._owed], self._roll_call_seconds)
-        atexit.unregister(self._close_at_exit)
-        group, self._group = self._group, None
-        if group is not None:
-            with contextlib.suppress(Exception):  # the user may have destroyed every group already
-                dist.destroy_process_group(group)
+        if self._is_open:
+            self.leave(self._farewell)
+            wait([work for work in (self._owed, self._voting) if work], self._roll_call_seconds)
+            self._links.close(self._roll_call_seconds)
+            atexit.unregister(self._close_at_exit)
+            self._is_open = False
+            del self._links, self._tree  # they would keep the store's server up after destroy_process_group()
 
     def _close_at_exit(self, pid: int) -> None:
         """A thread that returns from gloo while Python exits would abort the process."""
         if pid == os.getpid():
-            self.leave(None)
-            wait([self._owed] if self._owed else [], self._roll_call_seconds)
+            self.close()
+
+    def _set_up(self) -> None:
+        world: Any = dist.group.WORLD
+        store = dist.PrefixStore(
+            f"dist_ckpt/{next(_numbers.setdefault(world, itertools.count()))}", world.get_group_store()
+        )
+        board = Board(store, self.rank, self.size, 0.8 * self._roll_call_seconds, self._clean_since)
+        self._links = Links(self.rank, board, self._timeout - self._roll_call_seconds)
+        self._tree = RankTree(self._links, self.rank, self.size)
+        self._is_open = True
+        atexit.register(self._close_at_exit, os.getpid())
+        with self._collective():
+            self._links.connect(self._tree.neighbours)
+            # All ranks succeed or none does, and they go on under a name that no earlier job has used in this store.
+            self._links.board = board.part(self._tree.combine(secrets.token_hex(8), operator.itemgetter(0)))
+        self._is_set_up = True
 
     def _gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
         with self._collective():
-            dist.gather_object(value, values or None, dst=0, group=self._group)
-        return values
+            return self._tree.gather(value)
 
     def _broadcast(self, value: Any) -> Any:
-        values = [value]
         with self._collective():
-            dist.broadcast_object_list(values, src=0, group=self._group)
-        return values[0]
+            return self._tree.broadcast(value)
 
-    def _exchange(self, ballot: Ballot) -> Callable[[], Sequence[Ballot]]:
+    def _exchange(self, ballot: Tally) -> Callable[[], Tally]:
         if self.size == 1:
             if rank_and_size()[1] > 1:
                 raise UsageError("This Checkpointer knows of no other rank. Construct it after init_process_group().")
-            return lambda: [ballot]
+            return lambda: ballot
         with self._collective():
-            return functools.partial(self._await, *self._cast(ballot))
+            if not dist.is_initialized():
+                raise UsageError(
+                    "The process group was destroyed too early. Leave the Checkpointer's `with` block, or call "
+                    "close(), before destroy_process_group()."
+                )
+            return functools.partial(self._await, self._cast(ballot))
 
-    def _cast(self, ballot: Ballot) -> tuple[Any, torch.Tensor]:
-        table = torch.zeros(self.size, len(ballot), dtype=torch.int64, device="cpu")
-        table.numpy()[self.rank] = ballot
-        return dist.all_reduce(table, group=self._group, async_op=True), table
+    def _cast(self, ballot: Tally) -> Future[Tally]:
+        """On a thread, since this rank passes the others' votes on while it trains."""
+        self._voting = threads.start(functools.partial(self._tree.combine, ballot, Tally.join))
+        return self._voting
 
-    def _await(self, work: Any, table: torch.Tensor) -> Sequence[Ballot]:
+    def _await(self, voting: Future[Tally]) -> Tally:
         with self._collective():
-            work.wait()
-        return table.tolist()
+            return voting.result()
 
-    def _agree_briefly(self, agree: Callable[[], object], note: str) -> None:
+    def _agree_briefly(self, agree: Callable[[], object], note: str) -> str:
         """The exchange goes on in a thread, so the group stays usable if the others were only slow."""
         owed = threads.start(agree)
         if wait([owed], _GRACE_SECONDS).done or self._lost is not None:
             owed.result()
         self._owed = owed
-        atexit.register(self._close_at_exit, os.getpid())
-        self._post(note)
+        earlier = self._links.board.notes()
+        self._links.board.post(note)
+        return f"{_first(earlier)}. " if earlier else ""
 
     @contextlib.contextmanager
     def _patience(self) -> Iterator[None]:
         finished = threading.Event()
 
         def beat() -> None:
-            while True:
-                busy = torch.tensor([int(not finished.wait(self._timeout / 5))], device="cpu")
+            is_any_busy = True
+            while is_any_busy:
+                is_busy = not finished.wait(self._timeout / 5)
                 with self._collective():
-                    dist.all_reduce(busy, group=self._group)
-                if not busy.item():
-                    return
+                    is_any_busy = self._tree.combine(is_busy, any)
 
         beating = threads.start(beat)
         try:
@@ -161,58 +194,37 @@ class GlooGroup(Group):
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
-        if self._lost is None and self._group is None:
+        if self._lost is None and not self._is_open:
             raise UsageError("This Checkpointer is closed.")
-        if self._lost is not None:  # gloo cannot use a group again after a failure
-            raise RankLostError(self._lost)
         try:
-            yield
-        except (RuntimeError, ValueError) as error:
-            if not dist.is_initialized():
-                raise UsageError(
-                    "The process group was destroyed too early. Leave the Checkpointer's `with` block, or call "
-                    "close(), before destroy_process_group()."
-                ) from error
+            if self._lost is None:
+                yield
+                return
+            cause = None
+        except RuntimeError as error:
+            cause = error
+        with self._inquiry:  # the heartbeat and a relay may both see the failure
             if self._lost is None:
                 self._lost = f"A rank was lost. {_ADVICE}"
-                self._hang_up()  # others may be waiting for this rank, and not for the lost one
-                self._lost = f"{self._roll_call()}. {_ADVICE}"
-            raise RankLostError(self._lost) from error
+                self._links.hang_up()
+                self._lost = f"{self._find_cause(cause)}. {_ADVICE}"
+        raise RankLostError(self._lost) from cause
 
-    def _hang_up(self) -> None:
-        """gloo has no abort, but closes all of a group's connections when a receive times out."""
-        for peer in set(range(self.size)) - {self.rank}:  # one that is gone already fails without timing out
-            with contextlib.suppress(RuntimeError):
-                self._group.recv([torch.zeros(1, device="cpu")], peer, 0).wait(datetime.timedelta(milliseconds=1))
-
-    def _post(self, note: str | None) -> None:
-        """Say why this rank may stop answering. None takes that back."""
-        self._on_store(lambda store: store.append(_NOTES, json.dumps([self.rank, note and note[:2000]]) + "\n"))
-
-    def _roll_call(self) -> str:
-        """gloo does not say whom it waited for, so the ranks that saw the failure sign a list."""
-        absent: list[int] = []
-        notes: dict[int, str] = {}
-
-        def call(store: Any) -> None:
-            store.append(_PRESENT, f"{self.rank},")
-            while time.monotonic() < deadline:
-                posted = dict(map(json.loads, store.get(_NOTES).splitlines())) if store.check([_NOTES]) else {}
-                notes.update({rank: note for rank, note in posted.items() if note})
-                present = {int(rank) for rank in store.get(_PRESENT).split(b",")[:-1]}
-                absent[:] = [rank for rank in range(self.size) if rank not in present]
-                if notes or len(absent) <= 1:
-                    return
-                time.sleep(self._roll_call_seconds / 20)
-
-        deadline = time.monotonic() + 0.8 * self._roll_call_seconds
-        self._on_store(call)
-        for rank, note in list(notes.items()):  # the first is the likeliest cause of the others
-            return f"Rank {rank} {note.rstrip('.')}"
+    def _find_cause(self, error: Exception | None) -> str:
+        board = self._links.board
+        if isinstance(error, ConnectError):
+            board.post(str(error))
+        notes, absent = board.roll_call()
+        if isinstance(error, ConnectError):
+            notes.setdefault(self.rank, str(error))  # the store may be what failed
+        if notes:
+            return _first(notes)
         who = f"Rank {some(absent)}" if absent else "A rank"
-        return f"{who} died, or did not answer within the timeout of {self._timeout:g} s"
+        rule = "" if self._is_set_up else ". Every rank must construct the Checkpointer"
+        return f"{who} died, or did not answer within the timeout of {self._timeout:g} s{rule}"
 
-    def _on_store(self, function: Callable[[Any], object]) -> None:
-        """The store's host may be the silent one, so this gives up soon, and raises nothing."""
-        group = self._group
-        wait([threads.start(lambda: function(group.get_group_store().clone()))], 0.8 * self._roll_call_seconds)
+
+def _first(notes: dict[int, str]) -> str:
+    """The earliest note is the likeliest cause of the others."""
+    rank, note = next(iter(notes.items()))
+    return f"Rank {rank} {note.rstrip('.')}"

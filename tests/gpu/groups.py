@@ -4,6 +4,10 @@ import torch
 import torch.distributed as dist
 
 from dist_ckpt import Checkpointer
+from dist_ckpt.threads import map_parallel
+from dist_ckpt.transfer.board import Board
+from dist_ckpt.transfer.links import Links
+from dist_ckpt.transfer.rank_tree import RankTree
 
 from .resume import TIMEOUT, assert_equal
 
@@ -21,17 +25,20 @@ def nccl_unused(run, device):
 
 
 def gloo_beside_nccl(run, device):
-    """A gloo group works beside an NCCL group that is bound to a device, and leaves that group usable.
+    """The library's connections work beside an NCCL group that is bound to a device, and leave that group usable.
 
-    A Checkpointer of one rank needs no group, and one GPU admits no second NCCL rank, so this makes the group itself.
+    A Checkpointer of one rank makes none, and one GPU admits no second NCCL rank, so two threads play the ranks.
     """
-    group = dist.new_group(backend="gloo")
-    dist.all_reduce(torch.ones(2), group=group)
-    gathered = [None]
-    dist.gather_object("report", gathered, group=group)
-    dist.broadcast_object_list(gathered, group=group)
-    assert gathered == ["report"]
-    dist.destroy_process_group(group)
+    store = dist.PrefixStore("check", dist.group.WORLD.get_group_store())
+
+    def play(rank):
+        links = Links(rank, Board(store, rank, 2, TIMEOUT), TIMEOUT)
+        links.connect([1 - rank])
+        return links, RankTree(links, rank, 2).combine(rank + 1, sum)
+
+    for links, total in map_parallel(play, [0, 1], 2):
+        links.close(TIMEOUT)
+        assert total == 3
     total = torch.ones((), device=device)
     dist.all_reduce(total)
     assert total.item() == 1

@@ -10,7 +10,7 @@ from dist_ckpt.errors import RankLostError
 from dist_ckpt.format.layout import Box, Grid, Layout
 from dist_ckpt.format.manifest import Contents, TensorEntry
 from dist_ckpt.format.shards import Chunk, plan_files, write_shard
-from dist_ckpt.protocol.group import Group
+from dist_ckpt.protocol.group import Group, Tally
 from dist_ckpt.protocol.milestone import MilestoneWork
 from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.protocol.save import Division, Shard
@@ -43,9 +43,20 @@ class MemoryGroup(Group):
     def __init__(self, network, process, rank):
         super().__init__(rank, network.size)
         self._network, self._process, self._count = network, process, 0
+        self._relayed = collections.Counter()
 
     def close(self):
         self._network.break_down()
+
+    def relay(self, outgoing, to, incoming, source):
+        network = self._network
+        if outgoing.nbytes:
+            self._relayed[self.rank, to] += 1
+            network.mail[self.rank, to, self._relayed[self.rank, to]][self.rank] = bytes(outgoing)
+            network.ring()
+        if incoming.nbytes:
+            self._relayed[source, self.rank] += 1
+            (incoming[:],) = self._await(network.mail[source, self.rank, self._relayed[source, self.rank]], [source])
 
     def _gather(self, value):
         box = self._post("gather", value)
@@ -55,7 +66,8 @@ class MemoryGroup(Group):
         return self._await(self._post("broadcast", value), [0])[0]
 
     def _exchange(self, ballot):
-        return functools.partial(self._await, self._post("vote", ballot), range(self.size))
+        box = self._post("vote", ballot)
+        return lambda: Tally.join(self._await(box, range(self.size)))
 
     def _patience(self):
         return contextlib.nullcontext()
