@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dist_ckpt import Checkpointer, RankLostError, StepMismatchError
+from dist_ckpt import Checkpointer, CheckpointError, CorruptCheckpointError, RankLostError, StepMismatchError
 from dist_ckpt.protocol.group import Tally
 from dist_ckpt.transfer.gloo import GlooGroup
 from dist_ckpt.transfer.rank_tree import family
@@ -45,7 +45,7 @@ def test_the_votes_of_ranks_in_step_are_as_small_as_one():
 def test_sixteen_ranks_need_few_messages_and_descriptors_even_when_one_dies(run):
     def job(rank):
         wire, state, environment = Wire(), tiny_state(1), dict(os.environ)
-        # Two full meshes, as PyTorch makes them, would need more at 1,024 ranks. This limit holds for any number.
+        # A rank has at most five neighbours however large the job is, so this limit is enough at any size.
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + 70,) * 2)
         with Checkpointer(run, state) as ckpt:
             ckpt.save(1)
@@ -161,12 +161,12 @@ def test_a_rank_that_does_not_construct_the_checkpointer_is_named(run):
 @on_linux
 def test_a_store_that_outlives_a_job_gets_no_new_connection_and_blames_nobody_for_old_failures(run):
     def job(rank, port):
-        store, errors = dist.TCPStore("127.0.0.1", port, 3, rank == 0), []
+        store, prefix_store, errors = dist.TCPStore("127.0.0.1", port, 3, rank == 0), dist.PrefixStore, []
         for attempt in range(2):
             dist.barrier()
             dist.destroy_process_group()
             dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=3)
-            wire, prefix_store = Wire(), dist.PrefixStore
+            wire = Wire()
             dist.PrefixStore = lambda name, inner: prefix_store(name, store if name == "dist_ckpt/0" else inner)
             with contextlib.closing(GlooGroup(600)) as group:
                 dist.PrefixStore, sockets = prefix_store, set(wire.opened().values())
@@ -201,13 +201,50 @@ def test_a_ring_relays_bytes_between_collectives_and_beside_the_heartbeat(sizes)
     run_ranks(len(sizes), job, timeout=SOON)
 
 
-def test_a_relay_names_a_rank_that_died_before_it_was_connected():
+@pytest.mark.parametrize("rounds", [0, 2], ids=["unconnected", "connected"])
+@on_linux
+def test_work_that_fails_on_one_rank_ends_all_relays_and_leaves_the_group_usable(rounds):
+    def job(rank):
+        def work():
+            for number in range(8):
+                if rank == 2 and number == rounds:
+                    raise CorruptCheckpointError("A block is damaged.")
+                ring(group, [100_000] * 4)
+
+        with contextlib.closing(GlooGroup(600)) as group:
+            before = descriptors()
+            error = caught(lambda: group.gather(work, slow=True))
+            group.gather(ring, group, [5] * 4, slow=True)
+            return error, len(descriptors()) - len(before)
+
+    expected = (CorruptCheckpointError, "On rank 2: A block is damaged."), 0
+    assert run_ranks(4, job, timeout=SOON) == [expected] * 4
+
+
+def test_a_rank_that_falls_silent_in_a_relay_is_named():
+    def job(rank):
+        def work():
+            ring(group, [4] * 3)
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            ring(group, [4] * 3)
+
+        group = GlooGroup(2.5)
+        return caught(lambda: group.gather(work, slow=True))
+
+    with RankGroup(3, job) as ranks:
+        for kind, message in ranks.results(SOON, ignore=[1])[::2]:
+            assert kind is RankLostError and message.startswith("Rank 1 died")
+
+
+@pytest.mark.parametrize("in_work", [False, True])
+def test_a_relay_names_a_rank_that_died_before_it_was_connected(in_work):
     def job(rank):
         group = GlooGroup(600)
         dist.barrier()
         if rank == 1:
             os._exit(1)
-        return caught(ring, group, [4] * 3)
+        return caught(lambda: group.gather(ring, group, [4] * 3, slow=True) if in_work else ring(group, [4] * 3))
 
     for kind, message in run_ranks(3, job, may_die=True, timeout=SOON)[::2]:
         assert kind is RankLostError and message.startswith("Rank 1 died")
@@ -250,5 +287,5 @@ def test_a_late_connection_that_fails_names_its_cause_on_all_ranks(fault, cause)
             return caught(lambda: group.gather(ring, group, [4] * 3, slow=True))
 
     for kind, message in run_ranks(3, job, timeout=SOON):
-        assert kind is RankLostError and message.startswith("Rank 2 could not connect to rank 1 over gloo")
+        assert kind is CheckpointError and message.startswith("On rank 2: This rank could not connect to rank")
         assert cause in message and "GLOO_SOCKET_IFNAME" in message

@@ -17,6 +17,10 @@ R = TypeVar("R")
 _PRECEDENCE = {"PartialRestoreError": 0, "FencedError": 1, "CorruptCheckpointError": 3}
 
 
+class RelayError(CheckpointError):
+    """A relay broke off. That is the echo of another rank's failure, if there is one."""
+
+
 class _Failure(NamedTuple):
     kind: str
     message: str
@@ -128,9 +132,11 @@ class Group(ABC):
     def relay(self, outgoing: memoryview, to: int, incoming: memoryview, source: int) -> None:
         """Send bytes to one other rank while receiving bytes from one, without copies.
 
-        Both sides know the sizes, and an empty view skips its half. Call it between collectives, or in `slow` work.
-        It waits no longer than the timeout, even there. A connection is kept to each rank named, so name only a few.
-        A collective must follow before any rank closes the group.
+        Both sides know the sizes, and an empty view skips its half. Each rank named costs a connection, so name only
+        a few. It waits no longer than the timeout.
+
+        Call it in `slow` work, and let its errors through: if the work fails on any rank, all relays end, all ranks
+        get that failure, and the group stays usable. Between two collectives, any failure ends the group.
         """
 
     @abstractmethod
@@ -151,6 +157,10 @@ class Group(ABC):
     def _patience(self) -> contextlib.AbstractContextManager[None]:
         """While any rank is in this block, only true silence times out. All ranks leave it together."""
 
+    @abstractmethod
+    def _end_relays(self) -> None:
+        """This rank's work has failed, so nobody may wait for its relays."""
+
     def _agree_briefly(self, agree: Callable[[], object], note: str) -> str:
         """Run `agree`, which raises. If it takes long, this may leave a note for the other ranks instead.
 
@@ -164,9 +174,10 @@ class Group(ABC):
         with self._patience() if slow and self.size > 1 else contextlib.nullcontext():
             try:
                 return work(*arguments), None
-            except CheckpointError as error:
-                return _Failure(type(error).__name__, str(error), getattr(error, "is_full", False)), error
             except Exception as error:
+                self._end_relays()
+                if isinstance(error, CheckpointError):
+                    return _Failure(type(error).__name__, str(error), getattr(error, "is_full", False)), error
                 return _Failure("CheckpointError", repr(error)), error
 
     def _announce(self, answer: Any, cause: Exception | None) -> Any:
@@ -180,6 +191,7 @@ class Group(ABC):
         failures = {rank: result for rank, result in enumerate(results) if isinstance(result, _Failure)}
         if not failures or self.size == 1:
             return failures.get(0)
+        failures = {rank: failure for rank, failure in failures.items() if failure.kind != "RelayError"} or failures
         kind = min((failure.kind for failure in failures.values()), key=lambda kind: _PRECEDENCE.get(kind, 2))
         groups = _grouped({rank: failure.message for rank, failure in failures.items()})
         rest = f" ({len(groups) - 3} more failures.)" if len(groups) > 3 else ""

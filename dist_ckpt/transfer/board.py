@@ -53,6 +53,10 @@ class Board:
         self._briefly(lambda: found.append(self._read_notes()))
         return found[-1]
 
+    def raise_alarm(self) -> None:
+        """Tell the ranks that wait for a connection that it may never come."""
+        self._briefly(lambda: self._store.set(_ALARM, repr(time.time())))
+
     def has_alarm(self) -> bool:
         """Whether a rank has seen a failure. This call alone waits for the store."""
         return self._store.check([_ALARM]) and float(self._store.get(_ALARM)) > self._since

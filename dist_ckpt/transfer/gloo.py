@@ -19,8 +19,8 @@ from typing import Any
 import torch.distributed as dist
 
 from dist_ckpt import threads
-from dist_ckpt.errors import RankLostError, UsageError, some
-from dist_ckpt.protocol.group import Group, Tally, Vote
+from dist_ckpt.errors import CheckpointError, RankLostError, UsageError, some
+from dist_ckpt.protocol.group import Group, RelayError, Tally, Vote
 from dist_ckpt.transfer.board import Board
 from dist_ckpt.transfer.links import ConnectError, Links
 from dist_ckpt.transfer.rank_tree import RankTree
@@ -51,6 +51,8 @@ class GlooGroup(Group):
         self._inquiry = threading.Lock()
         self._is_open = self._is_set_up = False
         self._voting: Future[Tally] | None = None
+        self._relays: Links | None = None  # during slow work, whose failure must leave the tree usable
+        self._slow_works = itertools.count()
         self._owed: Future[Any] | None = None  # the rest of an exchange that this rank did not wait for
         self._farewell: str | None = None  # the note to leave on closing
         if self.size > 1:
@@ -96,12 +98,20 @@ class GlooGroup(Group):
         super().settle()
 
     def relay(self, outgoing: memoryview, to: int, incoming: memoryview, source: int) -> None:
+        sent, received = {to: outgoing} if outgoing.nbytes else {}, {source: incoming} if incoming.nbytes else {}
         self.settle()
-        if outgoing.nbytes or incoming.nbytes:
+        if not sent and not received:
+            return
+        if (relays := self._relays) is None:
             with self._collective():
-                self._links.relay(
-                    {to: outgoing} if outgoing.nbytes else {}, {source: incoming} if incoming.nbytes else {}
-                )
+                self._links.relay(sent, received)
+            return
+        try:
+            relays.relay(sent, received)
+        except ConnectError as error:
+            raise CheckpointError(f"This rank {error}.") from error
+        except RuntimeError as error:
+            raise RelayError(f"A relay with rank {some(sorted({*sent, *received}))} broke off: {error}") from error
 
     def close(self) -> None:
         if self._is_open:
@@ -176,6 +186,8 @@ class GlooGroup(Group):
     @contextlib.contextmanager
     def _patience(self) -> Iterator[None]:
         finished = threading.Event()
+        with self._collective():
+            branch = self._links.branch(f"relays/{next(self._slow_works)}")
 
         def beat() -> None:
             is_any_busy = True
@@ -184,13 +196,20 @@ class GlooGroup(Group):
                 with self._collective():
                     is_any_busy = self._tree.combine(is_busy, any)
 
-        beating = threads.start(beat)
-        try:
-            yield
-        finally:
-            finished.set()
-        threads.await_all([beating])
+        with branch as self._relays:
+            beating = threads.start(beat)
+            try:
+                yield
+            finally:
+                self._relays = None
+                finished.set()
+            threads.await_all([beating])
         beating.result()
+
+    def _end_relays(self) -> None:
+        if relays := self._relays:
+            relays.hang_up()
+            relays.board.raise_alarm()
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ import re
 import struct
 import threading
 import time
+import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
@@ -34,6 +35,7 @@ _LENGTH = struct.Struct("<Q")
 _HEAD_BYTES = 256  # a message's length, and the message itself if it fits
 _CONNECT_SECONDS = 30.0  # once both ranks are there
 _POLL_SECONDS = 0.05
+_SETTLE_SECONDS = 0.5  # for threads to leave gloo, since one that is still in it may abort an exiting process
 _FOR_GOOD = timedelta(days=3650)
 
 
@@ -74,7 +76,7 @@ class _Link:
 class Links:
     """A call that fails hangs up on all ranks, as they may be waiting for this one, and raises `RuntimeError`.
 
-    One thread at a time may send and receive messages, and another may relay.
+    One thread at a time may use it, and any may hang up.
     """
 
     def __init__(self, rank: int, board: Board, seconds: float) -> None:
@@ -82,7 +84,8 @@ class Links:
         self._rank, self._seconds, self._limit = rank, seconds, timedelta(seconds=seconds)
         self._links: dict[int, _Link] = {}
         self._watches: list[Future[None]] = []
-        self._needed: dict[int, Collection[int]] = {}  # by thread
+        self._needed: Collection[int] = ()
+        self._branch: Links | None = None
         self._is_down = False
 
     def connect(self, peers: Collection[int]) -> None:
@@ -92,13 +95,15 @@ class Links:
         if not meetings:
             return
         with self._or_hang_up():
+            if self._has_failed():
+                raise RuntimeError("Another rank has failed.")
             calls = {peer: threads.start(functools.partial(self._call, peer, meetings[peer])) for peer in meetings}
             alarm = threads.start(functools.partial(self._await_alarm, is_over))
             try:
                 self._await_calls(calls, meetings, alarm)
             finally:
                 is_over.set()
-                wait([*calls.values(), alarm], 10 * _POLL_SECONDS)  # a thread in gloo may abort an exiting process
+                wait([*calls.values(), alarm], _SETTLE_SECONDS)
 
     def send(self, peers: Sequence[int], message: bytes | bytearray) -> None:
         is_short = _LENGTH.size + len(message) <= _HEAD_BYTES
@@ -131,6 +136,18 @@ class Links:
         with self._or_hang_up(), self._needing(list(self._links)):  # none has finished, as a collective follows
             self._transfer(outgoing, incoming, _RELAY)
 
+    @contextlib.contextmanager
+    def branch(self, name: str) -> Iterator[Links]:
+        """More links, which can fail while these go on. They are hung up when one of these closes."""
+        self._branch = branch = Links(self._rank, self.board.part(name), self._seconds)
+        try:
+            if self._has_failed():
+                branch.hang_up()
+            yield branch
+        finally:
+            self._branch = None
+            branch.close(_SETTLE_SECONDS)
+
     def hang_up(self) -> None:
         self._is_down = True
         for link in list(self._links.values()):
@@ -151,20 +168,22 @@ class Links:
     def _watch(self, link: _Link) -> None:
         """gloo waits on one link at a time, so without this a failure would stop at a rank that waits on another."""
         link.close_after(_FOR_GOOD)
+        if branch := self._branch:
+            branch.hang_up()
         with contextlib.suppress(RuntimeError), self._or_hang_up():
             self._require_needed()
 
     @contextlib.contextmanager
     def _needing(self, peers: Collection[int]) -> Iterator[None]:
-        self._needed[threading.get_ident()] = peers
+        self._needed = peers
         try:
             self._require_needed()
             yield
         finally:
-            del self._needed[threading.get_ident()]
+            self._needed = ()
 
     def _require_needed(self) -> None:
-        for peer in set().union(*self._needed.copy().values()):
+        for peer in self._needed:
             if self._link(peer).is_closed:
                 raise RuntimeError(f"Rank {peer} has hung up.")
 
@@ -177,13 +196,16 @@ class Links:
                     raise ConnectError(peer, error) from error
             if is_done:
                 return
-            if alarm.done() or self._is_down or any(link.is_closed for link in list(self._links.values())):
+            if alarm.done() or self._has_failed():
                 raise RuntimeError("Another rank has failed.")
             if time.monotonic() > deadline:
                 late = [peer for peer, call in calls.items() if not call.done()]
                 if late and all(meetings[peer].has_met for peer in late):
                     raise ConnectError(late[0], "both ranks are there, but the connection timed out")
                 raise RuntimeError(f"Timed out waiting for ranks {late}.")
+
+    def _has_failed(self) -> bool:
+        return self._is_down or any(link.is_closed for link in list(self._links.values()))
 
     def _await_alarm(self, is_over: threading.Event) -> None:
         while not is_over.wait(4 * _POLL_SECONDS) and not self.board.has_alarm():
@@ -217,8 +239,10 @@ class Links:
     def _or_hang_up(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError:
+        except RuntimeError as error:
             self.hang_up()
+            # Its frames would keep gloo's threads and descriptors until some collection, perhaps in a forked child.
+            traceback.clear_frames(error.__traceback__)
             raise
 
 

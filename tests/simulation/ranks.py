@@ -10,7 +10,7 @@ from dist_ckpt.errors import RankLostError
 from dist_ckpt.format.layout import Box, Grid, Layout
 from dist_ckpt.format.manifest import Contents, TensorEntry
 from dist_ckpt.format.shards import Chunk, plan_files, write_shard
-from dist_ckpt.protocol.group import Group, Tally
+from dist_ckpt.protocol.group import Group, RelayError, Tally
 from dist_ckpt.protocol.milestone import MilestoneWork
 from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.protocol.save import Division, Shard
@@ -27,6 +27,7 @@ class Network:
         self.kernel, self.size, self.is_broken = kernel, size, False
         self.mail = collections.defaultdict(dict)
         self.kinds = {}
+        self.failed = set()  # the numbers of the last messages before work that failed
         self.arrived = None
 
     def break_down(self):
@@ -49,14 +50,20 @@ class MemoryGroup(Group):
         self._network.break_down()
 
     def relay(self, outgoing, to, incoming, source):
-        network = self._network
         if outgoing.nbytes:
-            self._relayed[self.rank, to] += 1
-            network.mail[self.rank, to, self._relayed[self.rank, to]][self.rank] = bytes(outgoing)
-            network.ring()
+            self._next_box(self.rank, to)[self.rank] = bytes(outgoing)
+            self._network.ring()
         if incoming.nbytes:
-            self._relayed[source, self.rank] += 1
-            (incoming[:],) = self._await(network.mail[source, self.rank, self._relayed[source, self.rank]], [source])
+            (incoming[:],) = self._await(self._next_box(source, self.rank), [source], is_relay=True)
+
+    def _next_box(self, source, to):
+        lane = self._count, source, to
+        self._relayed[lane] += 1
+        return self._network.mail[lane, self._relayed[lane]]
+
+    def _end_relays(self):
+        self._network.failed.add(self._count)
+        self._network.ring()
 
     def _gather(self, value):
         box = self._post("gather", value)
@@ -81,11 +88,13 @@ class MemoryGroup(Group):
             network.ring()
         return box
 
-    def _await(self, box, ranks):
+    def _await(self, box, ranks, is_relay=False):
         network = self._network
         while not all(map(box.__contains__, ranks)):
             if network.is_broken:
                 raise RankLostError("A rank died.")
+            if is_relay and self._count in network.failed:
+                raise RelayError("A relay broke off.")
             network.arrived = network.arrived or self._process.latch()
             network.arrived.wait()
         return [box[rank] for rank in ranks]
