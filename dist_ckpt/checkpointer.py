@@ -161,7 +161,7 @@ class Checkpointer:
         """Copies the state to host memory, and writes it in the background while training goes on.
 
         It first waits for the save before it. A failure in the background is logged, and is raised by the next call
-        or on leaving the `with` block.
+        or on leaving the `with` block. A rank that has too little free memory for the copy waits for the commit.
 
         Args:
             step: As for `save`.

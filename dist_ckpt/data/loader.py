@@ -167,9 +167,11 @@ class ElasticDataLoader(DataPosition):
         rest = functools.partial(self._order.slices, self._consumed, self._rank, self._size, self.accumulation_steps)
         epoch = self._epoch
         self._sampler.samples = lambda: self._order.samples(epoch, rest())
-        with signals.starting_workers() if self._loader.num_workers else contextlib.nullcontext():
-            with torch.device("cpu") if _has_default_device() else contextlib.nullcontext():
-                batches = iter(self._loader)  # it draws a seed from our generator, which is on the host
+        with (
+            signals.starting_workers() if self._loader.num_workers else contextlib.nullcontext(),
+            torch.device("cpu") if _has_default_device() else contextlib.nullcontext(),
+        ):
+            batches = iter(self._loader)  # it draws a seed from our generator, which is on the host
         for part in rest():
             self._require_current(iteration)
             batch = next(batches)

@@ -6,6 +6,7 @@ uninitialised. A buffer that changes while the job runs is a cache, and is left 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from dist_ckpt.format.keys import unsaved_key
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.state import left_out
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.copying import finishing_copies
 from dist_ckpt.state.module_names import ModuleNames
 from dist_ckpt.state.source import Source
 from dist_ckpt.state.warn import not_yet_said
@@ -41,13 +43,14 @@ class UnsavedBuffers:
         self._key, self._root = key, root
         self._buffers: dict[str, tuple[torch.Tensor, _AsBuilt]] = {}
         self._differing: list[str] = []
-        for name, module, attribute in ModuleNames(root).buffers_left_out():
-            buffer: Any = getattr(module, attribute, None)
-            if _has_values(buffer):
-                seen = _first_seen.setdefault(root, {})
-                if name not in seen:
-                    seen[name] = _AsBuilt(weakref.ref(buffer), buffer._version, _sample(buffer))
-                self._buffers[name] = buffer, seen[name]
+        places = ModuleNames(root).buffers_left_out()
+        found: dict[str, Any] = {name: getattr(module, attribute, None) for name, module, attribute in places}
+        if buffers := {name: buffer for name, buffer in found.items() if _has_values(buffer)}:
+            seen = _first_seen.setdefault(root, {})
+            new = {name: buffer for name, buffer in buffers.items() if name not in seen}
+            for (name, buffer), sample in zip(new.items(), _samples(list(new.values())), strict=True):
+                seen[name] = _AsBuilt(weakref.ref(buffer), buffer._version, sample)
+            self._buffers = {name: (buffer, seen[name]) for name, buffer in buffers.items()}
 
     def capture(self, out: Capture) -> None:
         for name, (buffer, as_built) in self._buffers.items():
@@ -59,7 +62,7 @@ class UnsavedBuffers:
             key = unsaved_key(self._key, name)
             if source.has_value(key) and not (source.resized and source.checkpoint.value_sources(key)):
                 saved = source.checkpoint.value(key, source.saved_rank)
-                if _differ(saved, as_built.sample) and _differ(saved, _sample(buffer)):
+                if _differ(saved, as_built.sample) and _differ(saved, *_samples([buffer])):
                     self._differing.append(f"{self._key}/{name}")
 
     def warn(self) -> None:
@@ -79,15 +82,28 @@ def _has_values(buffer: Any) -> bool:
     return buffer.numel() > 0 and not (buffer.is_meta or is_freed or buffer.is_inference())
 
 
-def _sample(buffer: torch.Tensor) -> Tree:
+def _samples(buffers: list[torch.Tensor]) -> list[Tree]:
+    """With one wait for each device, as a model may have such a buffer in every layer."""
+    with finishing_copies({buffer.device for buffer in buffers if not buffer.is_cpu}):
+        picked = list(map(_pick, buffers))
+    return [{"shape": list(one.shape), "values": _numbers(values)} for one, values in zip(buffers, picked, strict=True)]
+
+
+def _pick(buffer: torch.Tensor) -> torch.Tensor | None:
     count = min(buffer.numel(), _SAMPLES)
     places = [index * (buffer.numel() - 1) // max(count - 1, 1) for index in range(count)]
-    try:
-        values = torch.stack([buffer.detach()[np.unravel_index(place, buffer.shape)] for place in places]).cpu()
-        values = (values.real + values.imag if values.is_complex() else values).double()
-    except RuntimeError:  # a dtype that torch can store but not compute with
-        values = torch.empty(0, dtype=torch.float64, device="cpu")
-    return {"shape": list(buffer.shape), "values": values.nan_to_num(1e30).clamp(-1e30, 1e30).tolist()}
+    with contextlib.suppress(RuntimeError):  # a dtype that torch can store but not compute with
+        values = torch.stack([buffer.detach()[np.unravel_index(place, buffer.shape)] for place in places])
+        return values.to("cpu", non_blocking=True)
+    return None
+
+
+def _numbers(values: torch.Tensor | None) -> list[float]:
+    with contextlib.suppress(RuntimeError):
+        if values is not None:
+            values = (values.real + values.imag if values.is_complex() else values).double()
+            return values.nan_to_num(1e30).clamp(-1e30, 1e30).tolist()
+    return []
 
 
 def _differ(saved: Tree, live: Tree) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from ctypes import memmove
 from pathlib import Path
@@ -15,11 +16,16 @@ from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.threads import map_parallel
 
 _JOB_BYTES = 16 * MIB
+_TASKS_PER_NODE = ("SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def ranks_on_this_host() -> int:
     told = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(told) if told.isdigit() else torch.accelerator.device_count())
+    if told.isdigit():
+        return max(1, int(told))
+    # Slurm writes "8(x2),4". It and MPI may show each rank only its own GPU, or start one process that spawns ranks.
+    counts = re.findall(r"(?:^|,)(\d+)", ",".join(os.environ.get(name, "") for name in _TASKS_PER_NODE))
+    return max(1, torch.accelerator.device_count(), *map(int, counts))
 
 
 def spare_host_bytes() -> float:

@@ -34,6 +34,10 @@ class Snapshot:
     Tensors on the host are copied to ordinary memory, and only those on a device to pinned buffers.
     """
 
+    _memory: memoryview
+    _forms: Sequence[Form]
+    _tensors: list[torch.Tensor]
+
     def __init__(self) -> None:
         self.buffers = PinnedBuffers(host_budget)
         self.release()
@@ -108,8 +112,7 @@ class Snapshot:
 
     def release_pageable(self) -> None:
         self._memory = memoryview(bytearray())
-        self._forms: Sequence[Form] = []
-        self._tensors: list[torch.Tensor] = []
+        self._forms, self._tensors = [], []
 
 
 def _sizes(forms: Sequence[Form]) -> list[int]:

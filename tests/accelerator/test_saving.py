@@ -1,9 +1,12 @@
 """Saves from a device: what they pin, how often they wait, and what they do when memory is short."""
 
+import copy
+import os
 import signal
 import threading
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -123,6 +126,38 @@ def test_a_save_commits_when_memory_is_short(run, how, shortage):
         assert_stored(run, expected, 1)
 
     on_device(job)
+
+
+@pytest.mark.parametrize(
+    ("environment", "ranks"),
+    [
+        ({"LOCAL_WORLD_SIZE": "4", "SLURM_STEP_TASKS_PER_NODE": "1(x16)"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x16),8"}, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "6"}, 6),
+        ({}, 1),
+    ],
+)
+def test_the_budget_is_shared_among_the_ranks_of_a_host(environment, ranks, monkeypatch):
+    monkeypatch.setattr(host, "_cgroup_folders", list)
+    monkeypatch.setattr(host, "_table", lambda path: {"MemAvailable:": 48 * 1024})
+    with mock.patch.dict(os.environ, environment, clear=True):
+        assert host.host_budget() == 24 * MIB / ranks
+
+
+@simulated
+def test_buffers_that_are_not_persistent_share_one_wait(run, device):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
+    for layer in model:
+        layer.register_buffer("frequencies", torch.arange(4.0), persistent=False)
+    model.to(device)
+    machine.start_counting()
+    with Checkpointer(run, {"model": model}) as ckpt:
+        ckpt.save(1)
+    assert machine.counts["waits"] <= 4
+    rebuilt = copy.deepcopy(model)
+    rebuilt[7].frequencies += 1
+    with Checkpointer(run, {"model": rebuilt}) as ckpt, pytest.warns(match="buffers model/7.frequencies are"):
+        ckpt.restore()
 
 
 def test_only_the_rank_that_is_short_of_memory_waits_for_its_write(run):
