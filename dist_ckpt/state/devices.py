@@ -32,9 +32,13 @@ def devices_in_use(objects: Iterable[Any], *, wake: bool = False) -> list[torch.
     if kind is None or not (wake or is_started(kind)):
         return []
     current = torch.device(kind, torch.accelerator.current_device_index())
-    tensors = (tensor for obj in objects for tensor in _tensors_of(obj))
-    found = [device for device in dict.fromkeys(tensor.device for tensor in tensors) if device.type == kind]
-    return list(dict.fromkeys([current, *found] if current in found else [*found, current]))
+    owned: dict[torch.device, None] = {}
+    loose: dict[torch.device, None] = {}
+    for obj in objects:
+        devices = dict.fromkeys(tensor.device for tensor in _tensors_of(obj))
+        (loose if isinstance(obj, torch.Tensor) else owned).update((one, None) for one in devices if one.type == kind)
+    main = owned or loose  # a restarted job may lack a loose tensor, and must still find the same order
+    return list(dict.fromkeys([*([current] if current in main else []), *main, current, *loose]))
 
 
 def spare_device_bytes(device: torch.device) -> int:

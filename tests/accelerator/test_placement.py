@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dist_ckpt import Checkpointer, ElasticDataLoader
+from dist_ckpt.state.devices import devices_in_use
 from tests.gpu.resume import assert_equal, sharded
 
 from .jobs import on_device, simulated
@@ -74,6 +75,21 @@ def test_the_tensors_tell_the_device_when_the_current_one_is_another(run, holder
         assert torch.accelerator.current_device_index() == 1
 
     on_device(job)
+
+
+class OnSecondDevice(torch.Tensor):
+    """Only its device can be asked for."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        raise NotImplementedError
+
+
+@simulated
+def test_a_loose_tensor_on_the_current_device_does_not_reorder_the_generators(run, device):
+    machine.first_device, model = 1, nn.Linear(4, 3).to(device)
+    loose = torch.Tensor._make_wrapper_subclass(OnSecondDevice, (1,), device="sim:1")
+    assert devices_in_use([loose, model]) == devices_in_use([model]) == [device, loose.device]
 
 
 def test_a_new_rank_seeds_the_generator_of_its_own_device(run):
