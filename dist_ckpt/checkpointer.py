@@ -270,7 +270,7 @@ class Checkpointer:
                 return self._job.restore(loader, wanted, store)
 
         done = self._guard.run("restore", restore)
-        return loader.result(done.skipped, done.differences) if done else None
+        return loader.result(done.skipped, done.verdict) if done else None
 
     def milestone(
         self,

@@ -28,6 +28,7 @@ class Loader(ABC):
     wants_all: bool  # whether no `only` was given
     reads_back: bool
     bytes_read = 0
+    shares = False  # whether any ranks pass on what they read; the same on all, once `read` has been called
 
     @abstractmethod
     def streams(self) -> dict[str, Any]:
@@ -38,12 +39,15 @@ class Loader(ABC):
         """Returns the differences between the checkpoint and this rank's state."""
 
     @abstractmethod
-    def judge(self, names: list[Any]) -> Any:
+    def judge(self, findings: list[Any]) -> Any:
         """On the leader: refuse the ranks' differences, or join them."""
 
     @abstractmethod
-    def read(self) -> None:
-        """Fetch and verify all that this rank needs."""
+    def read(self, verdict: Any) -> None:
+        """Fetch and verify this rank's part. The verdict is what `judge` returned."""
+
+    def share(self, is_live: bool) -> None:  # noqa: B027
+        """Pass the new tensors, or the live ones, on to the ranks that need the same."""
 
     @abstractmethod
     def build(self) -> None:
@@ -98,7 +102,7 @@ class Restore:
         self._search: Search | None = None  # on the leader
         self.checkpoint: Checkpoint
         self.skipped: list[Event] = []
-        self.differences: Any = None
+        self.verdict: Any = None
 
     def prepare(self) -> bool:
         """Find a checkpoint that every rank has verified. False if there is none at all."""
@@ -112,8 +116,10 @@ class Restore:
             if offer.manifest is None:
                 return False
             try:
-                self.differences = group.decide(loader.judge, self._check, offer, streams)
-                group.gather(loader.read, slow=True)
+                self.verdict = group.decide(loader.judge, self._check, offer, streams)
+                group.gather(loader.read, self.verdict, slow=True)
+                if loader.shares:  # a step of its own, as a relay does not wait for a rank whose store is slow
+                    group.gather(loader.share, False, slow=True)
                 group.gather(loader.build)  # after this, and not before, every rank knows that every rank can go on
             except CorruptCheckpointError as error:
                 damage = str(error)
@@ -124,6 +130,8 @@ class Restore:
         group, loader, checkpoint = self._group, self._loader, self.checkpoint
         try:
             group.gather(loader.overwrite, slow=True)  # load hooks may run collectives, so all tensors come first
+            if loader.shares:
+                group.gather(loader.share, True, slow=True)
             group.gather(loader.apply)
             if loader.reads_back:
                 group.gather(loader.read_back, slow=True)

@@ -14,7 +14,7 @@ from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import MIB, BufferPool, copy_bytes, round_up
 
 _RANGE_BYTES = 4 * MIB
-_CACHED_BYTES = MIB  # from the page cache: little enough to stay in the CPU's cache while it is hashed and copied
+_CACHED_BYTES = 2 * MIB  # from the page cache: little enough to stay in the CPU's cache while it is hashed and copied
 _SCRATCH_BYTES = 8 * MIB  # for each request
 _SCRATCH_ALIGNMENT = 16  # the widest element
 

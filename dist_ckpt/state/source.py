@@ -83,6 +83,13 @@ class Source:
         view.saved_rank, view._is_chosen = rank, True
         return view
 
+    def without_reads(self, reads: Iterable[ShardRead]) -> Source:
+        """A view that leaves these reads to someone else."""
+        view, left_out = copy.copy(self), set(map(id, reads))
+        view.new_reads = [read for read in self.new_reads if id(read) not in left_out]
+        view.live_reads = [read for read in self.live_reads if id(read) not in left_out]
+        return view
+
     def entry(self, key: str) -> ObjectEntry | None:
         if found := self.checkpoint.contents.objects.get(key):
             self._used.add(key)

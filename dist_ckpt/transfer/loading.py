@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_ckpt.errors import StateMismatchError, UsageError, some
 from dist_ckpt.events import Event
@@ -21,6 +21,7 @@ from dist_ckpt.state.report import RestoreReport
 from dist_ckpt.state.source import Source
 from dist_ckpt.transfer.intake import Intake
 from dist_ckpt.transfer.read_back import read_back
+from dist_ckpt.transfer.sharing import Offers, Rings, Sharing, form_rings
 from dist_ckpt.transfer.snapshot import Snapshot
 
 
@@ -81,6 +82,16 @@ class RestoreOptions:
         return RestoreOptions(keys, keys is None if rng is None else rng, *others)
 
 
+class _Findings(NamedTuple):
+    report: RestoreReport
+    offers: Offers
+
+
+class _Verdict(NamedTuple):
+    report: RestoreReport  # of all ranks
+    rings: Rings
+
+
 class LiveLoader(Loader):
     def __init__(
         self,
@@ -91,7 +102,7 @@ class LiveLoader(Loader):
         snapshot: Snapshot,
     ) -> None:
         self._state, self._options, self._config, self._snapshot = state, options, config, snapshot
-        self._rank, self._size = group.rank, group.size
+        self._group, self._rank, self._size = group, group.rank, group.size
         self.request, self.wants_all, self.reads_back = str(options), options.only is None, options.read_back
         self._intake: Intake | None = None
 
@@ -103,7 +114,7 @@ class LiveLoader(Loader):
     def streams(self) -> dict[str, Any]:
         return LiveState(self._state).stream_tokens(self._size)
 
-    def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> RestoreReport:
+    def check(self, checkpoint: Readable, streams: dict[str, list[Any]]) -> _Findings:
         options = self._options
         self.close()  # frees what was read of a checkpoint that turned out to be damaged
         self._source = source = Source(checkpoint, self._rank, self._size, options.allow_cast)
@@ -114,9 +125,14 @@ class LiveLoader(Loader):
         report, saved, live = source.report, checkpoint.config, self._config
         report.config_changes = config_changes(saved, live) if saved is not None and live is not None else {}
         report.extra = source.unused(options.only)
-        return report
+        self._sharing = Sharing(source, self._group)
+        return _Findings(report, self._sharing.offers())
 
-    def judge(self, names: list[RestoreReport]) -> RestoreReport:
+    def judge(self, findings: list[_Findings]) -> _Verdict:
+        joined = self._join([one.report for one in findings])
+        return _Verdict(joined, form_rings([one.offers for one in findings], self._source.checkpoint.summary.bytes))
+
+    def _join(self, names: list[RestoreReport]) -> RestoreReport:
         checkpoint, options, joined = self._source.checkpoint, self._options, RestoreReport()
         problems = list(dict.fromkeys(problem for one in names for problem in one.problems))
         problems[6:] = [f"And {len(problems) - 6} more."] if len(problems) > 6 else []
@@ -141,11 +157,16 @@ class LiveLoader(Loader):
             raise StateMismatchError(f"{checkpoint.url} does not fit the state. " + " ".join(problems))
         return joined
 
-    def read(self) -> None:
-        checkpoint = self._source.checkpoint
-        self._intake = Intake(self._source, self._snapshot, self._options.low_memory)
+    def read(self, verdict: _Verdict) -> None:
+        checkpoint, self.shares = self._source.checkpoint, bool(verdict.rings)
+        self._intake = Intake(self._sharing.own_part(verdict.rings), self._snapshot, self._options.low_memory)
         # Between them, the ranks of a full restore check every receipt, header and file size.
         self._intake.fetch(range(self._rank, checkpoint.summary.world_size, self._size) if self.wants_all else ())
+
+    def share(self, is_live: bool) -> None:
+        self._sharing.pass_on(live=is_live)
+        if is_live:
+            self._source.finish_overwriting()
 
     def build(self) -> None:
         with rng.keep_global_rng():
@@ -155,7 +176,8 @@ class LiveLoader(Loader):
     def overwrite(self) -> None:
         assert self._intake is not None
         self._intake.overwrite_live()
-        self._source.finish_overwriting()
+        if not self.shares:
+            self._source.finish_overwriting()
         self.bytes_read = self._intake.bytes_read
 
     def apply(self) -> None:
@@ -167,9 +189,9 @@ class LiveLoader(Loader):
     def covers(self, checkpoint: Readable) -> bool:
         return all(is_chosen(key, self._options.only) for key in checkpoint.contents.objects)
 
-    def result(self, skipped: list[Event], differences: RestoreReport) -> Restored:
+    def result(self, skipped: list[Event], verdict: _Verdict) -> Restored:
         """Warnings come last of all, since the user may have turned them into errors."""
-        checkpoint, found = self._source.checkpoint, self._source.report
+        checkpoint, found, differences = self._source.checkpoint, self._source.report, verdict.report
         if self._rank == 0 and differences.config_changes:
             warnings.warn(_describe_changes(differences.config_changes), stacklevel=3)
         if self._rank == 0 and differences.borrowed:

@@ -189,7 +189,7 @@ class StateLoader(Loader):
     def judge(self, names):
         pass
 
-    def read(self):
+    def read(self, verdict):
         checkpoint, self._data = self._checkpoint, bytearray(SIZE)
         stored, reads = checkpoint.tensor("state"), []
         for chunk in range(stored.grid.count):
