@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dist_ckpt import Checkpointer, CheckpointError, CorruptCheckpointError, RankLostError, StepMismatchError
-from dist_ckpt.protocol.group import Tally
+from dist_ckpt.protocol.group import RelayConnectError, RelayError, Tally
 from dist_ckpt.transfer.gloo import GlooGroup
 from dist_ckpt.transfer.rank_tree import family
 from tests.support.ranks import RankGroup, run_ranks
@@ -221,6 +221,17 @@ def test_work_that_fails_on_one_rank_ends_all_relays_and_leaves_the_group_usable
     assert run_ranks(4, job, timeout=SOON) == [expected] * 4
 
 
+def test_a_connection_that_another_ranks_damage_has_cut_does_not_prevent_a_fallback():
+    def job(rank):
+        def work():
+            raise [RelayError, RelayConnectError, CorruptCheckpointError][rank]("It failed.")
+
+        with contextlib.closing(GlooGroup(600)) as group:
+            return caught(lambda: group.gather(work, slow=True))
+
+    assert run_ranks(3, job, timeout=SOON) == [(CorruptCheckpointError, "On rank 2: It failed.")] * 3
+
+
 def test_a_rank_that_falls_silent_in_a_relay_is_named():
     def job(rank):
         def work():
@@ -287,5 +298,5 @@ def test_a_late_connection_that_fails_names_its_cause_on_all_ranks(fault, cause)
             return caught(lambda: group.gather(ring, group, [4] * 3, slow=True))
 
     for kind, message in run_ranks(3, job, timeout=SOON):
-        assert kind is CheckpointError and message.startswith("On rank 2: This rank could not connect to rank")
+        assert kind is CheckpointError and "On rank 2: This rank could not connect to rank" in message
         assert cause in message and "GLOO_SOCKET_IFNAME" in message

@@ -15,10 +15,16 @@ R = TypeVar("R")
 
 # When ranks fail differently. Damage comes last, since it alone leads to a fallback.
 _PRECEDENCE = {"PartialRestoreError": 0, "FencedError": 1, "CorruptCheckpointError": 3}
+# Failures that another rank's failure can bring about. Only those with the lowest number are reported.
+_ECHOES = {"RelayConnectError": 1, "RelayError": 2}
 
 
 class RelayError(CheckpointError):
-    """A relay broke off. That is the echo of another rank's failure, if there is one."""
+    """A relay broke off."""
+
+
+class RelayConnectError(RelayError):
+    """The connection for a relay could not be made."""
 
 
 class _Failure(NamedTuple):
@@ -191,7 +197,8 @@ class Group(ABC):
         failures = {rank: result for rank, result in enumerate(results) if isinstance(result, _Failure)}
         if not failures or self.size == 1:
             return failures.get(0)
-        failures = {rank: failure for rank, failure in failures.items() if failure.kind != "RelayError"} or failures
+        first = min(_ECHOES.get(failure.kind, 0) for failure in failures.values())
+        failures = {rank: failure for rank, failure in failures.items() if _ECHOES.get(failure.kind, 0) == first}
         kind = min((failure.kind for failure in failures.values()), key=lambda kind: _PRECEDENCE.get(kind, 2))
         groups = _grouped({rank: failure.message for rank, failure in failures.items()})
         rest = f" ({len(groups) - 3} more failures.)" if len(groups) > 3 else ""

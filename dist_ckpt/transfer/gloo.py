@@ -19,8 +19,8 @@ from typing import Any
 import torch.distributed as dist
 
 from dist_ckpt import threads
-from dist_ckpt.errors import CheckpointError, RankLostError, UsageError, some
-from dist_ckpt.protocol.group import Group, RelayError, Tally, Vote
+from dist_ckpt.errors import RankLostError, UsageError, some
+from dist_ckpt.protocol.group import Group, RelayConnectError, RelayError, Tally, Vote
 from dist_ckpt.transfer.board import Board
 from dist_ckpt.transfer.links import ConnectError, Links
 from dist_ckpt.transfer.rank_tree import RankTree
@@ -109,7 +109,7 @@ class GlooGroup(Group):
         try:
             relays.relay(sent, received)
         except ConnectError as error:
-            raise CheckpointError(f"This rank {error}.") from error
+            raise RelayConnectError(f"This rank {error}.") from error
         except RuntimeError as error:
             raise RelayError(f"A relay with rank {some(sorted({*sent, *received}))} broke off: {error}") from error
 
