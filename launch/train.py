@@ -43,12 +43,15 @@ def parse_arguments(arguments=None):
     parser.add_argument("--backup", default=os.environ.get("DIST_CKPT_BACKUP"), help="where to copy checkpoints")
     parser.add_argument("--text", type=Path, default=pydoc_data.topics.__file__, help="default: Python's help topics")
     parser.add_argument("--parallel", choices=["fsdp", "ddp"], default="fsdp")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds until a silent rank is lost; default: 60")
     defaults = {"steps": 200, "save-every": 50, "batch": 48, "workers": 0, "layers": 2, "width": 64, "context": 32}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args(arguments)
     if not args.location or "RANK" not in os.environ:
         parser.error("start this with `dist-ckpt resume`, or with torchrun and --location")
+    if not 0 < args.timeout < math.inf:
+        parser.error("--timeout must be a positive number of seconds")
     if not args.text.is_file() or args.text.stat().st_size <= args.batch * args.context:
         parser.error(f"--text must be a file of more than {args.batch * args.context} bytes: one batch")
     return args
@@ -59,7 +62,9 @@ def train(args, observe=lambda step, model, batch, loss: None):
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=5))
+    # A node that vanishes closes no connection, so the others wait out a timeout: this one in a training step, and
+    # the Checkpointer's in a save. Both default to ten minutes or more.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=args.timeout))
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)
@@ -81,7 +86,9 @@ def train(args, observe=lambda step, model, batch, loss: None):
     loader = ElasticDataLoader(text.unfold(0, args.context + 1, args.context), args.batch, num_workers=args.workers)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
-    with Checkpointer(args.location, state, every_steps=args.save_every, keep_last=3, backup_to=args.backup) as ckpt:
+    with Checkpointer(
+        args.location, state, every_steps=args.save_every, keep_last=3, backup_to=args.backup, timeout=args.timeout
+    ) as ckpt:
         restored = ckpt.restore()
         step = restored.step if restored else 0
         observe(step, model, None, None)

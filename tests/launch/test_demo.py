@@ -1,5 +1,6 @@
 import copy
 import os
+import signal
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ import torch.distributed as dist
 
 from launch import demo, train
 from tests.launch.watching import ROOT
-from tests.support.ranks import run_ranks
+from tests.support.ranks import RankGroup, run_ranks
+from tests.support.s3 import reserved_port
 
 
 @pytest.mark.slow
@@ -68,3 +70,20 @@ def train_whole_and_in_two_parts(rank, folder):
 
 def test_train_py_resumes_bit_for_bit_under_ddp(tmp_path):
     run_ranks(3, train_whole_and_in_two_parts, tmp_path)
+
+
+def test_train_py_gives_up_on_a_silent_rank_after_its_timeout(tmp_path):
+    def job(rank, port):
+        def observe(step, model, batch, loss):
+            if (rank, step) == (1, 2):
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        options = ["--timeout=5", "--batch=2", "--width=8", "--layers=1", f"--location={tmp_path}"]
+        with pytest.raises(RuntimeError, match="Timed out waiting 5000ms"):
+            train.train(train.parse_arguments(options), observe)
+
+    with reserved_port() as port, RankGroup(2, job, port) as ranks:
+        assert ranks.results(100, ignore=[1])[0] is None
