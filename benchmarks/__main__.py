@@ -12,13 +12,13 @@ import warnings
 
 import torch
 
-from benchmarks import report, resources, scale, timing
+from benchmarks import messages, report, resources, scale, timing
 from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
 
 RACES = ("disk", "pause", "s3", "restart", "small", "replicated", "resharded", "throughput")
-FIGURES = ("phases", "memory", "growth", "idle", "scale", "list")
+FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list")
 PAIR = ["dist_ckpt", "DCP"]
 
 
@@ -54,6 +54,8 @@ def measure(part, folder, repeats):
         return on_ranks(2, resources.idle_step, folder)[0]
     if part == "scale":
         return {size: scale.simulate(f"{folder}/{size}", size, repeats) for size in (64, 256, 1024)}
+    if part == "messages":
+        return messages.measure(folder)
     return scale.listing(folder, repeats)
 
 

@@ -101,25 +101,31 @@ class Meeting(dist.Store):
         super().__init__()
         self.has_met = False
         self._store, self._is_over = store, is_over
-        self._own: dict[str, bytes] = {}
+        self._known: dict[str, bytes] = {}
+        self._own: list[str] = []
 
     def set(self, key: str, value: Any) -> None:
-        self._own[key] = value  # gloo reads it back, perhaps after the other rank has taken it
+        self._known[key] = value  # gloo reads it back, perhaps after the other rank has taken it
+        self._own.append(key)
         self._store.set(key, value)
 
     def wait(self, keys: Sequence[str], timeout: object = None) -> None:
-        pause, others = 0.001, [key for key in keys if key not in self._own]
-        while others and not self._store.check(others):
-            if self._is_over.wait(pause):
+        pause = 0.001
+        while not all(map(self._take, keys)):
+            if self._is_over.is_set():
+                for key in self._own:  # emptied, since a `get` would block on a key that has just been deleted
+                    self._store.set(key, "")
                 raise TimeoutError("The other rank has not come.")
+            self._is_over.wait(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     def get(self, key: str) -> bytes:
-        if key in self._own:
-            return self._own[key]
         self.wait([key])
-        value = self._store.get(key)
-        self.has_met = True
-        with contextlib.suppress(RuntimeError):  # a restarted job must not find this address
-            self._store.delete_key(key)
-        return value
+        return self._known[key]
+
+    def _take(self, key: str) -> bool:
+        if key not in self._known and self._store.check([key]) and (value := self._store.get(key)):
+            self._known[key], self.has_met = value, True
+            with contextlib.suppress(RuntimeError):  # a restarted job must not find this address
+                self._store.delete_key(key)
+        return key in self._known

@@ -160,10 +160,15 @@ class Links:
         self._links.clear()
 
     def _call(self, peer: int, meeting: Meeting) -> None:
-        self._links[peer] = link = _Link(meeting, self._rank > peer, min(self._seconds, _CONNECT_SECONDS))
+        try:
+            self._links[peer] = link = _Link(meeting, self._rank > peer, min(self._seconds, _CONNECT_SECONDS))
+        except RuntimeError as error:
+            _let_go(error)
+            raise
         self._watches.append(threads.start(functools.partial(self._watch, link)))
         if self._is_down:
             self.hang_up()
+            self._links.pop(peer, None)
 
     def _watch(self, link: _Link) -> None:
         """gloo waits on one link at a time, so without this a failure would stop at a rank that waits on another."""
@@ -241,9 +246,13 @@ class Links:
             yield
         except RuntimeError as error:
             self.hang_up()
-            # Its frames would keep gloo's threads and descriptors until some collection, perhaps in a forked child.
-            traceback.clear_frames(error.__traceback__)
+            _let_go(error)
             raise
+
+
+def _let_go(error: Exception) -> None:
+    """Its frames would keep gloo's threads and descriptors until some collection, perhaps in a forked child."""
+    traceback.clear_frames(error.__traceback__)
 
 
 def _byte() -> torch.Tensor:
