@@ -34,7 +34,8 @@ class Board:
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, seconds: float, since: float = 0.0) -> None:
-        self._store, self._rank, self._size, self._seconds, self._since = store, rank, size, seconds, since
+        self._store: Any = store  # its stub lacks `append`
+        self._rank, self._size, self._seconds, self._since = rank, size, seconds, since
 
     def part(self, name: str) -> Board:
         return Board(dist.PrefixStore(name, self._store), self._rank, self._size, self._seconds)
@@ -59,7 +60,7 @@ class Board:
 
     def has_alarm(self) -> bool:
         """Whether a rank has seen a failure. This call alone waits for the store."""
-        return self._store.check([_ALARM]) and float(self._store.get(_ALARM)) > self._since
+        return bool(self._store.check([_ALARM])) and float(self._store.get(_ALARM)) > self._since
 
     def roll_call(self) -> RollCall:
         """A rank knows only its neighbours, so those that saw the failure sign a list."""
