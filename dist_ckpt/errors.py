@@ -204,6 +204,7 @@ class RankLostError(CheckpointError):
 
     The `Checkpointer` cannot be used after this error. Let the process exit and restart the job, which then resumes
     from the last committed checkpoint. If the rank was only slow, for instance in a long evaluation, raise `timeout`.
+    The constructor also raises this when the ranks cannot connect, which `GLOO_SOCKET_IFNAME` usually mends.
 
     Example:
         try:
