@@ -42,6 +42,8 @@ def pass_around(group: Group, ring: Sequence[int], tensors: Sequence[torch.Tenso
     buffers, nothing = [allocate(_PARCEL_BYTES + _DIGEST_BYTES) for _ in range(2)], memoryview(bytearray())
     outgoing = nothing
     synchronize(tensors)
+    # A relay connects before it sends, so a connection that was made midway would hold up the parcel that it awaits.
+    group.relay(buffers[0][:1], after, buffers[1][:1], before)
     for number, parcel in enumerate(_parcels(tensors, origins)):
         data = buffers[number % 2][: parcel.size + _DIGEST_BYTES]
         group.relay(outgoing, after, nothing if parcel.origin == group.rank else data, before)

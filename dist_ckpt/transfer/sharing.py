@@ -89,7 +89,9 @@ def _digest(one: _ReadSet) -> bytes:
     described: list[object] = [one.is_live]
     for stored, shard, _ in one.reads:
         saved = (stored.key, stored.dtype, stored.is_stacked, layout(stored.grid, id(stored.owners)))
-        described.append((saved, shard.boxes, getattr(shard.boxes, "__dict__", None), shard.local.shape, shard.local.dtype))
+        described.append(
+            (saved, shard.boxes, getattr(shard.boxes, "__dict__", None), shard.local.shape, shard.local.dtype)
+        )
     return xxh3_128_digest(repr(described).encode())
 
 
