@@ -1,0 +1,14 @@
+"""The checks of `make test-gpu`, on the simulated device."""
+
+import pytest
+
+from tests.gpu.checks import CHECKS
+
+from .jobs import on_device
+
+OF_CUDA = {"cuda-graph", "rnn-dropout", "rnn-dropout-resume", "nccl-unused", "gloo-beside-nccl", "figures"}
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in OF_CUDA])
+def test_a_check_passes(name, run):
+    on_device(CHECKS[name].function, run, ranks=CHECKS[name].ranks)
