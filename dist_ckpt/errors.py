@@ -151,7 +151,7 @@ class PartialRestoreError(CheckpointError):
     """A restore failed after it had begun to change the objects in the state.
 
     The objects may now hold a mixture of old and restored values, so do not train with them. This can happen when
-    an object's own `load_state_dict` raises, or when storage fails in the second pass of a `low_memory` restore.
+    an object's own `load_state_dict` raises, or when storage fails in the second pass of a restore that reads twice.
     The `Checkpointer` refuses to save, with this same error, until a restore of the whole state succeeds.
 
     Example:

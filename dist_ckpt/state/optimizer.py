@@ -165,7 +165,8 @@ class OptimizerAdapter(Adapter):
                 view = keeper(source, key)
                 record = state_record(view.tree(key), key)
                 is_dropped = not self._inner.state.get(parameter) and is_kept_elsewhere(source, key, record)
-                place = functools.partial(self._place, view, key, record, parameter, plan.counts_on_device)
+                live = dense_tensors(self._inner.state.get(parameter, {}), key)
+                place = functools.partial(self._place, view, key, record, parameter, live, plan.counts_on_device)
                 planned = view.subtree(key, None if is_dropped else record["state"], place)
                 self._planned_states[id(parameter)] = planned, record.get("derived", [])
         self._planned = source.value(self.key)
@@ -226,6 +227,7 @@ class OptimizerAdapter(Adapter):
         key: str,
         record: Tree,
         parameter: torch.Tensor,
+        live_state: Mapping[str, torch.Tensor],
         counts_on_device: bool,
         node: Tree,
         stored: StoredTensor,
@@ -236,7 +238,7 @@ class OptimizerAdapter(Adapter):
             source.may_cast(stored.key, dtype, parameter.dtype)
             dtype = parameter.dtype  # moments follow a parameter that is cast
         # Live state is restored where it lies, since a captured CUDA graph keeps its address.
-        live = dense_tensors(self._inner.state.get(parameter, {}), key).get(stored.key)
+        live = live_state.get(stored.key)
         is_offloaded = record.get("on_accelerator") and not node.get("accelerator")
         device = CPU if is_offloaded else parameter.device
         has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)

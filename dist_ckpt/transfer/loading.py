@@ -131,7 +131,7 @@ class LiveLoader(Loader):
         reads = self._source.new_reads if hasattr(self, "_source") else []
         had_copies = self._intake is not None and self._intake.has_device_copies
         self._close_intake()
-        for name in ("_source", "_live"):
+        for name in ("_source", "_live", "_sharing"):
             vars(self).pop(name, None)
         return had_copies or are_worth_freeing(read.shard.local for read in reads)
 
@@ -194,7 +194,7 @@ class LiveLoader(Loader):
         self._intake.fetch(range(self._rank, checkpoint.summary.world_size, self._size) if self.wants_all else ())
 
     def share(self, is_live: bool) -> None:
-        self._sharing.pass_on(live=is_live)
+        self._sharing.pass_on(self._snapshot.vacate(), live=is_live)
         if is_live:
             self._source.finish_overwriting()
 

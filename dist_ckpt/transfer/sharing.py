@@ -10,6 +10,7 @@ from xxhash import xxh3_128_digest
 
 from dist_ckpt.format.layout import Grid
 from dist_ckpt.protocol.group import Group
+from dist_ckpt.state.pinned import PinnedBuffers
 from dist_ckpt.state.reads import ShardRead
 from dist_ckpt.state.source import Source
 from dist_ckpt.transfer.ring import pass_around
@@ -52,11 +53,11 @@ class Sharing:
         dealt = (pair for one, _, fetchers in self._shared for pair in zip(one.reads, fetchers, strict=True))
         return self._source.without_reads([read for read, fetcher in dealt if fetcher != self._group.rank])
 
-    def pass_on(self, *, live: bool) -> None:
+    def pass_on(self, pool: PinnedBuffers, *, live: bool) -> None:
         """Every rank's own part must be in place by now."""
         for one, ring, fetchers in self._shared:
             if one.is_live == live:
-                pass_around(self._group, ring, [read.shard.local for read in one.reads], fetchers)
+                pass_around(self._group, ring, [read.shard.local for read in one.reads], fetchers, pool)
 
 
 def _read_sets(source: Source) -> dict[bytes, _ReadSet]:

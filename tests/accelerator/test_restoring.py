@@ -249,3 +249,21 @@ def test_a_step_after_a_restore_does_not_wait_for_the_device(run, was_fused):
         assert machine.counts["waits"] == 0
 
     on_device(job)
+
+
+def test_replicas_pass_their_tensors_on_through_pinned_buffers(run):
+    def job(device):
+        torch.manual_seed(0)
+        tensors, events = mixed_state(device), []
+        blank = saved_and_blank(run, tensors)
+        as_network_mount()
+        with Checkpointer(run, {"tensors": blank}, on_event=events.append) as ckpt:
+            machine.start_counting()
+            ckpt.restore()
+        counts = dict(machine.counts)
+        assert_equal(blank, tensors)
+        return events[-1].bytes / sum(tensor.nbytes for tensor in tensors.values()), counts
+
+    shares, counts = zip(*on_device(job, ranks=3), strict=True)
+    assert sum(shares) < 1.1
+    assert not [name for one in counts for name, count in one.items() if "pageable" in name and count]
