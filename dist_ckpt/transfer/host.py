@@ -16,6 +16,9 @@ from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.threads import map_parallel
 
 _JOB_BYTES = 16 * MIB
+
+# Two addresses, a size, and the tensors. A thread must keep those alive, as it can outlast an interrupted caller.
+_Move = tuple[int, int, int, object]
 _TASKS_PER_NODE = ("SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
@@ -48,8 +51,7 @@ def host_budget(held: int = 0) -> float:
 
 def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copy (target, source) pairs of equal shape on the host, on as many threads as this rank has cores."""
-    pairs = list(pairs)  # it keeps their memory alive
-    jobs: list[list[tuple[int, int, int]]] = []
+    jobs: list[list[_Move]] = []
     room = 0
     for target, source in pairs:
         if not (target.dtype is source.dtype and target.is_contiguous() and source.is_contiguous()):
@@ -62,12 +64,12 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
                 jobs.append([])
                 room = _JOB_BYTES
             size = min(left, room)
-            jobs[-1].append((to, of, size))
+            jobs[-1].append((to, of, size, (target, source)))
             to, of, left, room = to + size, of + size, left - size, room - size
 
-    def run(job: list[tuple[int, int, int]]) -> None:
-        for move in job:
-            memmove(*move)  # it lets go of the GIL
+    def run(job: list[_Move]) -> None:
+        for to, of, size, _ in job:
+            memmove(to, of, size)  # it lets go of the GIL
 
     map_parallel(run, jobs, min(8, (os.cpu_count() or 1) // ranks_on_this_host()))
 
