@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 import msgspec
+import torch
 import xxhash
 
 from dist_ckpt.state.capture import Capture, Role
@@ -31,15 +32,12 @@ def digests_of(
     hashes, work = [], []
     for role, dtype, (local, shape, boxes) in tensors:
         if role not in sampled or (thorough and (boxes or role != Role.SHARED)):
-            hashes.append(xxhash.xxh3_64(f"{dtype}{shape}".encode()))
-            start, stop = 0, local.nbytes
+            state, start, stop = _whole(local, f"{dtype}{shape}")
         else:
-            hashes.append(xxhash.xxh3_64())
-            count, width = min(local.numel(), _SAMPLE_ELEMENTS) if boxes else 0, local.element_size()
-            start = (local.numel() - count) // 2 * width
-            stop = start + count * width
+            state, start, stop = _sample(local, _SAMPLE_ELEMENTS if boxes else 0)
+        hashes.append(state)
         for at in range(start, stop, _BATCH_BYTES):
-            work.append((hashes[-1], ByteRange(local, at, min(_BATCH_BYTES, stop - at))))
+            work.append((state, ByteRange(local, at, min(_BATCH_BYTES, stop - at))))
     room = min(_BATCH_BYTES, sum(one.size + _PADDING for _, one in work if not one.tensor.is_cpu))
     for batch in _batches(work):
         with buffers.fetched([one for _, one in batch], room) as views:
@@ -48,6 +46,17 @@ def digests_of(
     trees = (value.tree for key, value in capture.values.items() if key in assignment.compared_values)
     digests = [state.digest() for state in hashes]
     return b"".join([*digests, *(xxhash.xxh3_64_digest(msgspec.json.encode(tree)) for tree in trees)])
+
+
+def _whole(local: torch.Tensor, label: str) -> tuple[xxhash.xxh3_64, int, int]:
+    """A hash that has been begun, and the range of bytes that it is still to get."""
+    return xxhash.xxh3_64(label.encode()), 0, local.nbytes
+
+
+def _sample(local: torch.Tensor, elements: int) -> tuple[xxhash.xxh3_64, int, int]:
+    count, width = min(local.numel(), elements), local.element_size()
+    start = (local.numel() - count) // 2 * width
+    return xxhash.xxh3_64(), start, start + count * width
 
 
 def _batches(work: _Work) -> Iterator[_Work]:
