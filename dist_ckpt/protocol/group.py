@@ -139,7 +139,7 @@ class Group(ABC):
         """Send bytes to one other rank while receiving bytes from one, without copies.
 
         Both sides know the sizes, and an empty view skips its half. Each rank named costs a connection, so name only
-        a few. It waits no longer than the timeout.
+        a few. It sends nothing until both ranks have named this one in a relay, and waits no longer than the timeout.
 
         Call it in `slow` work, and let its errors through: if the work fails on any rank, all relays end, all ranks
         get that failure, and the group stays usable. Between two collectives, any failure ends the group.
