@@ -8,7 +8,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from dist_ckpt import Checkpointer, CheckpointError, PartialRestoreError, PerRank
 from dist_ckpt.storage import mounts
-from dist_ckpt.storage.s3 import S3Store
+from dist_ckpt.storage.s3.store import S3Store
 from dist_ckpt.transfer import ring
 from dist_ckpt.transfer.gloo import GlooGroup
 from tests.support.ranks import run_ranks

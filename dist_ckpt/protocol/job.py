@@ -44,6 +44,7 @@ class Job:
         self._has_claimed = self._has_restored = self._is_partly_restored = self._was_preempted = False
         self._evaluated: Summary | None = None  # see `MilestoneCall.run`
         self._backup = self._open_backup(group.on_leader(self.coordinator.open))
+        settings.store.vouch()
         if settings.handoff:
             settings.handoff.note_preempted(None)
 

@@ -187,6 +187,7 @@ class Restore:
         return Places(Run(self._source))
 
     def _check(self, offer: _Offer, streams: dict[str, list[Any]]) -> Any:
+        self._stores[offer.store].vouch()
         self.checkpoint = Checkpoint(self._stores[offer.store].child(offer.folder), offer.manifest)
         return self._loader.check(self.checkpoint, streams)
 

@@ -31,13 +31,13 @@ class Run:
         """One listing that a live job's retention has not misled, with the manifests that `which` depends on."""
         earlier = None
         for _ in range(MAX_LISTINGS):
-            names = self.store.names()
+            names = self._names(which)
             if self._is_one_checkpoint(names):
                 return RunView.of_one(Entry.of(Checkpoint(self.store)))
             ids = self._ids(names)
             view = RunView(self.url, ids, self._read(ids, which))
             # A listing is no snapshot, so "nothing" is believed only when two agree.
-            if (view.commits or ids == earlier) and not self._was_overtaken(view):
+            if (view.commits or ids == earlier) and not self._was_overtaken(view, which):
                 return view
             earlier = ids
         raise self.outrun()
@@ -48,7 +48,7 @@ class Run:
 
     def entries(self) -> list[Entry]:
         """Newest first. Unlike a view, this may miss a commit that is made meanwhile."""
-        return self._read(self.ids(), ALL)
+        return self._read(self._ids(self._names(ALL)), ALL)
 
     def entry(self, found: CheckpointId) -> Entry:
         entry = self._known.get(found) or read_entry(self.store, found)
@@ -86,6 +86,10 @@ class Run:
             "Pin one and give its step, or raise the writing job's keep_last."
         )
 
+    def _names(self, which: Which) -> list[str]:
+        """The search for the latest stops at the first manifest, so old folders cost it nothing, even empty ones."""
+        return self.store.names() if which == "latest" else self.store.live_names()
+
     def _ids(self, names: list[str]) -> list[CheckpointId]:
         ids = sorted(filter(None, map(CheckpointId.parse, names)), reverse=True)
         known = self._known
@@ -113,7 +117,7 @@ class Run:
                 raise entry.error
         return entry
 
-    def _was_overtaken(self, view: RunView) -> bool:
+    def _was_overtaken(self, view: RunView, which: Which) -> bool:
         """Whether a folder that had no manifest may have lost it to a live job's retention since the listing.
 
         What was read then makes an old checkpoint, or none, look like the latest. Retention deletes only after a
@@ -125,7 +129,9 @@ class Run:
                 oldest = oldest or found
             elif oldest is not None:
                 return True
-        return oldest is not None and any(found > oldest for found in set(self.ids()) - set(view.ids))
+        if oldest is None:
+            return False
+        return any(found > oldest for found in set(self._ids(self._names(which))) - set(view.ids))
 
     def _is_one_checkpoint(self, names: list[str]) -> bool:
         if any(map(CheckpointId.parse, names)):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import errno
+import itertools
 import posixpath
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
@@ -15,6 +17,7 @@ from dist_ckpt import threads
 from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFileError, StorageError
 from dist_ckpt.runtime import Runtime
 from dist_ckpt.storage.buffers import MIB, copy_bytes
+from dist_ckpt.storage.retries import Contact, Outlook
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,8 +28,8 @@ _bounding = threading.local()
 class Store(ABC):
     """A folder somewhere. Paths are relative to it, joined with "/", and never treated as patterns.
 
-    Every call ends within `deadline` seconds. Failures are `StorageError`, and `MissingFileError` only when
-    the store has said that the file is absent.
+    Every call ends within `deadline` seconds, and is tried again until then if its failure may pass. Failures are
+    `StorageError`, and `MissingFileError` only when the store has said that the file is absent.
     """
 
     writers = 4
@@ -39,6 +42,7 @@ class Store(ABC):
         self._prefix = prefix
         self.root = root
         self.deadline = deadline
+        self._contact = Contact()
 
     @property
     def url(self) -> str:
@@ -66,6 +70,10 @@ class Store(ABC):
         other._fills_cache = False
         return other
 
+    def vouch(self) -> None:
+        """Another rank has reached this store, so a first request that fails here means an outage and no typo."""
+        self._contact.is_vouched_for = True
+
     def is_local(self) -> bool:
         """Whether this is the host's own disk, where a second read is cheap and an open file outlives its name."""
         return False
@@ -77,6 +85,10 @@ class Store(ABC):
     @abstractmethod
     def names(self, path: str = "") -> list[str]:
         """The files and folders directly in a folder; none if it is absent."""
+
+    def live_names(self) -> list[str]:
+        """`names()`, at some cost, without the pile of deleted folders that a versioned bucket may go on listing."""
+        return self.names()
 
     @abstractmethod
     def sizes(self, path: str = "") -> dict[str, int]:
@@ -168,28 +180,56 @@ class Store(ABC):
         return other
 
     def _bounded(self, verb: str, path: str, call: Callable[[], R]) -> R:
-        """Run a blocking call under the deadline, with the library's errors. Calls within it share that deadline."""
+        """`_retried` for a call that may block for good. Calls within it share its deadline."""
+        if (outer_start := getattr(_bounding, "started", None)) is not None:
+            return self._retried(verb, path, call, outer_start)
+        started = time.monotonic()
 
         def watched() -> R:
-            _bounding.is_watched = True
+            _bounding.started = started
             try:
-                return call()
+                return self._retried(verb, path, call, started)
             finally:
-                _bounding.is_watched = False
+                _bounding.started = None
 
-        future = None if getattr(_bounding, "is_watched", False) else threads.start(watched)
-        if future and not threads.await_all([future], self.deadline):
+        future = threads.start(watched)
+        if not threads.await_all([future], self.deadline):
             raise self._failed(verb, path, f"no answer in {self.deadline:g} s")
-        try:
-            return future.result() if future else call()
-        except FileNotFoundError as error:
-            kind = MissingFileError if verb == "read" else StorageError
-            raise kind(f"Cannot {verb} {self.url_of(path)}: it or its folder does not exist.") from error
-        except CheckpointError:
-            raise
-        except Exception as error:
-            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            raise self._failed(verb, path, getattr(error, "strerror", None) or repr(error), is_full) from error
+        return future.result()
+
+    def _retried(self, verb: str, path: str, call: Callable[[], R], started: float) -> R:
+        """Repeat a call for as long as `_outlook` allows, and raise the library's errors."""
+        failure = None
+        for tries in itertools.count(1):
+            try:
+                result = call()
+            except CheckpointError:
+                raise
+            except FileNotFoundError as error:
+                kind = MissingFileError if verb == "read" else StorageError
+                raise kind(f"Cannot {verb} {self.url_of(path)}: it or its folder does not exist.") from error
+            except Exception as error:
+                seconds = time.monotonic() - started
+                if failure is None or seconds < self.deadline:  # a try that the deadline cut short says nothing new
+                    failure = self._explain(verb, path, error)
+                pause = self._contact.pause(self._outlook(error), tries, started, self.deadline)
+                if pause is None:
+                    if tries > 1:
+                        failure.args = (f"{failure} It was tried {tries} times in {seconds:.0f} s.",)
+                    raise failure from error
+                self._contact.warn(failure, started, self.deadline)
+                threads.patiently(threading.Event().wait, pause)
+            else:
+                self._contact.note_success()
+                return result
+        raise AssertionError("unreachable")
+
+    def _outlook(self, error: Exception) -> Outlook:
+        return Outlook.FINAL
+
+    def _explain(self, verb: str, path: str, error: Exception) -> StorageError:
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        return self._failed(verb, path, getattr(error, "strerror", None) or repr(error), is_full)
 
     def _failed(self, verb: str, path: str, cause: str, is_full: bool = False) -> StorageError:
         error = StorageError(f"Cannot {verb} {self.url_of(path)}: {cause}.")

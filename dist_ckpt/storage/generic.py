@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from dist_ckpt.storage.base import Store, fill, list_twice
+from dist_ckpt.storage.retries import Outlook
 
-R = TypeVar("R")
-
-_ATTEMPTS = 4
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
 
 
@@ -36,7 +33,7 @@ class FsspecStore(Store):
             self._check_size(path, self._fs.size(self._full(path)), limit)
             return bytes(self._fs.cat_file(self._full(path)))
 
-        return self._retried("read", path, call)
+        return self._bounded("read", path, call)
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int:
         def call() -> int:
@@ -49,11 +46,11 @@ class FsspecStore(Store):
                 fill(buffers, data)
             return size
 
-        return self._retried("read", path, call)
+        return self._bounded("read", path, call)
 
     def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
         data = b"".join(parts)
-        self._retried("write", path, lambda: self._pipe(path, data))
+        self._bounded("write", path, lambda: self._pipe(path, data))
 
     def _create(self, path: str, data: bytes) -> bool:
         def call() -> bool:
@@ -66,7 +63,7 @@ class FsspecStore(Store):
                 return False
             return True
 
-        return self._retried("create", path, call)
+        return self._bounded("create", path, call)
 
     def honours_create(self, path: str, data: bytes) -> bool:
         def call() -> bool:
@@ -83,7 +80,7 @@ class FsspecStore(Store):
             with contextlib.suppress(FileNotFoundError):
                 self._fs.rm_file(self._full(path))
 
-        self._retried("delete", path, call)
+        self._bounded("delete", path, call)
 
     def remove_folder(self, path: str) -> None:
         def call() -> None:
@@ -105,20 +102,7 @@ class FsspecStore(Store):
             inside = (entry for entry in listed if entry["name"].strip("/") != self._full(path).strip("/"))
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
 
-        return self._retried("list", path, call)
+        return self._bounded("list", path, call)
 
-    def _retried(self, verb: str, path: str, call: Callable[[], R]) -> R:
-        give_up = time.monotonic() + self.deadline
-
-        def attempts() -> R:
-            for attempt in range(_ATTEMPTS - 1):
-                try:
-                    return call()
-                except OSError as error:
-                    pause = 0.2 * 2**attempt
-                    if isinstance(error, _FINAL) or time.monotonic() + pause > give_up:
-                        raise
-                    time.sleep(pause)
-            return call()
-
-        return self._bounded(verb, path, attempts)
+    def _outlook(self, error: Exception) -> Outlook:
+        return Outlook.NO_CONTACT if isinstance(error, OSError) and not isinstance(error, _FINAL) else Outlook.FINAL

@@ -35,12 +35,9 @@ def open_store(location: Location, options: Mapping[str, Any] | None = None, dea
         raise UsageError("Write s3://bucket/run, and give the server's address in AWS_ENDPOINT_URL.")
     # The drivers are imported late so that commands on local folders start at once.
     if scheme in ("s3", "s3a"):
-        from dist_ckpt.storage.s3 import S3Store
+        from dist_ckpt.storage.s3.store import S3Store
 
-        root = "/".join(part for part in rest.split("/") if part)
-        if not re.fullmatch(r"[\w.-]+", root.partition("/")[0]):
-            raise UsageError("An S3 location starts with a bucket's name: s3://bucket/run.")
-        return S3Store(root, options or {}, deadline)
+        return S3Store("/".join(part for part in rest.split("/") if part), options or {}, deadline)
 
     import fsspec
 

@@ -9,7 +9,7 @@ import threading
 from dist_ckpt.format.names import GENERATIONS, MANIFEST
 from dist_ckpt.run import commit
 from dist_ckpt.storage import Store, file_io, local
-from dist_ckpt.storage.s3 import S3Store
+from dist_ckpt.storage.s3.store import S3Store
 from tests.campaign import disk
 from tests.campaign.faults import REQUESTS
 from tests.campaign.place import BACKUP, RUN, is_s3, options_for

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from dist_ckpt import Checkpointer, StorageError, UsageError
-from dist_ckpt.storage.s3 import S3Store
+from dist_ckpt.storage.s3.store import S3Store
 from tests.support.commands import dist_ckpt
 from tests.support.proxy import ALWAYS, Proxy
 from tests.support.ranks import run_ranks

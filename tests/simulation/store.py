@@ -5,10 +5,14 @@ from dist_ckpt.storage import Store
 
 
 class Disk:
-    """The stored bytes. On a `posix` one, empty folders exist, and a name is lost with the power until it is synced."""
+    """The stored bytes. On a `posix` one, empty folders exist, and a name is lost with the power until it is synced.
 
-    def __init__(self, name, *, posix):
-        self.name, self.posix = name, posix
+    A `versioned` bucket goes on listing the folders that were deleted from it.
+    """
+
+    def __init__(self, name, *, posix, versioned=False):
+        self.name, self.posix, self.versioned = name, posix, versioned
+        self.remnants = {}  # for each folder, the deleted folders in it
         self.folders = {}  # each has its files' bytes, and None for each folder in it
         self._unsynced = {}  # for each folder, what its changed names held when it was last synced
 
@@ -38,6 +42,8 @@ class Disk:
             parent, _, name = folder.rpartition("/")
             if parent:
                 del self.folders[parent][name]
+                if self.versioned:
+                    self.remnants.setdefault(parent, {})[name] = None
                 if not self.posix:
                     self.remove_if_empty(parent)
 
@@ -66,7 +72,13 @@ class MemoryStore(Store):
 
     def names(self, path=""):
         full = self._full(path)
-        return self._call("list", full, lambda: list(self.disk.folders.get(full, ())))
+        disk = self.disk
+        return self._call("list", full, lambda: list(disk.folders.get(full, {}) | disk.remnants.get(full, {})))
+
+    def live_names(self):
+        if len(self.disk.remnants.get(self.root, ())) < 3:  # as on S3, a few are left in
+            return self.names()
+        return self._call("list", self.root, lambda: list(self.disk.folders.get(self.root, ())))
 
     def sizes(self, path=""):
         full = self._full(path)

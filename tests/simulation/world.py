@@ -154,7 +154,8 @@ class World:
         return len(self.model.folders_in_use(disk, keep.every) | {folder}) > room
 
     def _new_disk(self, name):
-        disk = Disk(name, posix=self.rng.random() < 0.5)
+        kind = self.rng.random()
+        disk = Disk(name, posix=kind < 0.5, versioned=kind > 0.85)
         disk.down_until = disk.full_until = 0.0
         disk.losses = 0
         return disk
@@ -204,6 +205,7 @@ class World:
                     actor.kill()
             self.model.forget(disk)
             disk.folders.clear()
+            disk.remnants.clear()
             disk.losses += 1
         elif event == "rot" and (whole := self.model.whole(disk)):
             path = f"{disk.name}/run/{whole[0].folder}/{rng.choice([*whole[0].files, 'manifest.json'])}"

@@ -16,7 +16,6 @@ from dist_ckpt.storage import file_io, open_store
 from dist_ckpt.threads import map_parallel
 from tests.simulation.store import Disk, MemoryStore
 from tests.support import s3
-from tests.support.proxy import ALWAYS, Proxy
 from tests.support.runs import committed_steps, restore_tiny, save_steps
 
 DATA = random.Random(0).randbytes(9 * 2**20 + 123)
@@ -105,6 +104,8 @@ def test_local_locations_as_people_type_them(tmp_path, monkeypatch):
         (None, "must be a path or a URL"),
         (Path("s3://bucket/run"), "lost a slash"),
         ("s3://", "bucket's name"),
+        ("s3://localhost:9000/bucket", "AWS_ENDPOINT_URL"),
+        ("s3://key:secret@bucket/run", "credentials in the usual"),
         ("http://127.0.0.1:9/bucket", "AWS_ENDPOINT_URL"),
         ("s4://bucket/run", "Cannot open s4://"),
     ],
@@ -133,30 +134,3 @@ def test_a_dead_mount_costs_one_deadline(run, monkeypatch):
     with pytest.raises(StorageError, match=r"no answer in 0\.1 s"):
         open_store(run, deadline=0.1).names()
     release.set()
-
-
-@pytest.mark.parametrize("fault", [500, 503, 409, "reset", "lost reply", "cut reply"])
-def test_s3_requests_outlast_a_passing_fault(s3_location, s3_endpoint, fault):
-    with Proxy(s3_endpoint) as proxy:
-        store = open_store(s3_location, proxy.options)
-        rules = [proxy.add(fault, pattern) for pattern in ("PUT.*file", "PUT.*new", "GET.*file", "list-type")]
-        store.put("file", DATA[:200_000])
-        assert store.create("new", b"mine")
-        assert read_range(store, 7, 150_000) == (200_000, DATA[7:150_007])
-        assert store.sizes() == {"file": 200_000, "new": 4}
-    assert [rule.hits for rule in rules] == [1] * 4
-
-
-def test_a_silent_server_costs_one_deadline_and_leaves_no_upload(s3_location, s3_endpoint):
-    with Proxy(s3_endpoint) as proxy:
-        proxy.add("silence", "", ALWAYS)
-        with pytest.raises(StorageError, match="Cannot write"):
-            open_store(s3_location, proxy.options, 1.0).put("file", DATA)
-    assert open_store(s3_location).names() == []
-    assert not s3.client(s3_endpoint).list_multipart_uploads(Bucket="bucket").get("Uploads")
-
-
-def test_a_mistyped_bucket_is_an_error_and_is_not_created(s3_endpoint):
-    with pytest.raises(StorageError, match="the bucket does not exist"):
-        save_steps("s3://bukcet/run", [1])
-    assert [one["Name"] for one in s3.client(s3_endpoint).list_buckets()["Buckets"]] == ["bucket"]

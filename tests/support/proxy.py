@@ -28,24 +28,30 @@ _CODES = {
     503: "SlowDown",
     507: "XMinioStorageFull",
 }
+_LEFT_OUT = {"ignore the condition": "if-none-match", "ignore CRC32": "x-amz-checksum-crc32", "accept the key": None}
 
 
 @dataclass
 class Rule:
     """What to do with the next `times` requests whose "METHOD /path?query" matches `pattern`.
 
-    `action` is an HTTP status, or one of:
+    `action` is an HTTP status, a status and an S3 code (None for a gateway's page of HTML), or one of:
       "reset"       close the connection without passing the request on
       "silence"     never answer
+      "stall"       stop reading the request halfway through its body
+      "flip"        pass the request on with one bit of its body changed
       "lost reply"  pass the request on, then close the connection
       "cut reply"   pass the request on, and close the connection halfway through the body
       "ignore the condition"  pass the request on without If-None-Match, as an old server would treat it
+      "ignore CRC32"          the same for that checksum
+      "accept the key"        pass the request on, signed with the server's own credentials
     """
 
-    action: int | str
+    action: int | tuple[int, str | None] | str
     pattern: str = ""
     times: float = 1
     header: str | None = None  # match only requests that have it
+    key: str = ""  # match only requests that are signed with this access key
     hits: int = 0
 
 
@@ -78,12 +84,15 @@ class Proxy:
     def heal(self):
         self._rules = []
 
-    def action_for(self, request, headers):
+    def action_for(self, request, headers, has_body):
+        """Asked before the body is read, when only a stall can begin, and again afterwards."""
         with self._lock:
-            self.requests.append(request)
+            if has_body:
+                self.requests.append(request)
             for rule in self._rules:
                 wanted = re.search(rule.pattern, request) and (rule.header is None or rule.header in headers)
-                if wanted and rule.hits < rule.times:
+                wanted = wanted and (rule.action != "stall") == has_body
+                if wanted and rule.key in headers.get("Authorization", "") and rule.hits < rule.times:
                     rule.hits += 1
                     self._on_hit(rule, request)
                     return rule.action
@@ -106,15 +115,22 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        proxy = self.server.proxy
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        action = proxy.action_for(f"{self.command} {self.path}", self.headers)
-        if isinstance(action, int):
-            error = f"<Error><Code>{_CODES[action]}</Code><Message>injected</Message></Error>".encode()
-            self._reply(action, [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
+        proxy, request = self.server.proxy, f"{self.command} {self.path}"
+        size = int(self.headers.get("Content-Length", 0))
+        if proxy.action_for(request, self.headers, has_body=False):
+            self.rfile.read(size // 2)
+            proxy.closed.wait()
+            self.close_connection = True
             return
-        if action == "ignore the condition":
-            self._sign_without_condition()
+        body = self.rfile.read(size)
+        action = proxy.action_for(request, self.headers, has_body=True)
+        if isinstance(action, int | tuple):
+            self._refuse(*(action if isinstance(action, tuple) else (action, _CODES[action])))
+            return
+        if action == "flip":
+            body, action = body[:-1] + bytes([body[-1] ^ 1]), None
+        if action in _LEFT_OUT:
+            self._sign_again(without=_LEFT_OUT[action])
             action = None
         if action == "silence":
             proxy.closed.wait()
@@ -131,8 +147,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
-    def _sign_without_condition(self):
-        kept = {name: self.headers[name] for name in ("Host", "Content-Length")}
+    def _refuse(self, status, code):
+        text = f"<Error><Code>{code}</Code><Message>injected</Message></Error>" if code else "<html><body/></html>"
+        self._reply(status, [("Content-Length", len(text))], b"" if self.command == "HEAD" else text.encode())
+
+    def _sign_again(self, without):
+        names = {"host", "content-length", "content-md5", "if-none-match", "range", "x-amz-checksum-crc32"} - {without}
+        kept = {name.title(): value for name, value in self.headers.items() if name.lower() in names}
         request = AWSRequest(self.command, f"http://{kept['Host']}{self.path}", kept)
         request.context["client_config"] = Config(s3={"payload_signing_enabled": False})
         S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)

@@ -21,7 +21,7 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401
 
 import dist_ckpt.checkpointer
-import dist_ckpt.storage.s3  # noqa: F401
+import dist_ckpt.storage.s3.store  # noqa: F401
 
 PATIENCE = 400  # seconds; even on a busy machine, only a hang uses them up
 

@@ -157,6 +157,7 @@ class StorageWriter(dcp.StorageWriter):
         chunks, tensors = [chunk for chunk, _ in parts + inner], [tensor for _, tensor in parts + inner]
         synchronize(tensors)
         folder = self._address.open().child(told.attempt.id.folder)
+        folder.vouch()
         buffers = PinnedBuffers(host_budget)  # torch keeps their memory for the next save
         report = ShardWriter(buffers).write(folder, told.attempt.receipt(told.rank), chunks, tensors)
         extra = RankValues(trees, shapes, sum(chunk.size for chunk, _ in inner))

@@ -1,0 +1,293 @@
+"""S3 through a proxy that misbehaves: what is retried, what fails at once, and what the server checks."""
+
+import random
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from dist_ckpt import Checkpointer, StorageError
+from dist_ckpt.errors import MissingFileError
+from dist_ckpt.storage import open_store, retries
+from dist_ckpt.storage.s3 import client
+from dist_ckpt.storage.s3 import store as s3_store
+from tests.support import s3
+from tests.support.commands import dist_ckpt
+from tests.support.environment import ACCESS_KEY, SECRET_KEY
+from tests.support.proxy import ALWAYS, Proxy
+from tests.support.ranks import run_ranks
+from tests.support.runs import committed_steps, restore_tiny, save_steps, tiny_state
+
+DATA = random.Random(0).randbytes(200_000)
+needs_minio = pytest.mark.skipif(s3.SERVER != "MinIO", reason="moto checks neither checksums nor credentials")
+
+
+@pytest.fixture
+def proxy(s3_endpoint):
+    with Proxy(s3_endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def store(s3_location, proxy):
+    """One that has worked, as a job's has."""
+    store = open_store(s3_location, proxy.options)
+    store.put("first", b"1")
+    return store
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 0.005)
+    monkeypatch.setattr(retries, "FIRST_CONTACT_SECONDS", 0.3)
+
+
+PASSING = [500, 503, 409, "reset", "lost reply", "cut reply", (408, None), (429, None), (502, None), (520, None)]
+PASSING += [(524, None), (400, "RequestTimeout"), (400, "Throttling"), (403, "RequestLimitExceeded")]
+PASSING += [(400, "SlowDownWrite"), (400, "TooManyRequests"), (404, None)]
+
+
+@pytest.mark.parametrize("fault", PASSING, ids=str)
+def test_requests_outlast_a_passing_fault(store, proxy, fault):
+    patterns = ("PUT.*file", "PUT.*new", "GET [^?]*file", "delimiter", "DELETE")
+    rules = [proxy.add(fault, pattern) for pattern in patterns]
+    store.put("file", DATA)
+    assert store.create("new", b"mine")
+    buffer = memoryview(bytearray(150_000))
+    assert (store.read_into("file", 7, [buffer]), buffer) == (200_000, DATA[7:150_007])
+    store.delete("first")
+    assert store.sizes() == {"file": 200_000, "new": 4}
+    assert [rule.hits for rule in rules] == [1] * 5
+
+
+@pytest.mark.parametrize("fault", [503, "reset"])
+def test_only_the_deadline_ends_the_tries(store, proxy, fault, caplog, monkeypatch):
+    monkeypatch.setattr(retries, "_QUIET_SECONDS", 0.0)
+    state = random.getstate()
+    rule = proxy.add(fault, "PUT", 100)
+    store.put("file", b"data")
+    assert (rule.hits, store.read("file", 4), caplog.text.count("Trying again for up to")) == (100, b"data", 1)
+    assert random.getstate() == state
+    proxy.add(503, "PUT", ALWAYS)
+    with pytest.raises(StorageError, match=r"503 SlowDown: injected\. It was tried \d+ times"):
+        store.with_deadline(1.0).put("file", b"data")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ((400, "InvalidStorageClass"), "400 InvalidStorageClass: injected"),
+        ((403, "InvalidObjectState"), "403 InvalidObjectState: injected"),
+        ((503, "QuotaExceeded"), "QuotaExceeded"),
+        (507, "507"),
+    ],
+    ids=str,
+)
+def test_a_refusal_is_not_repeated_and_keeps_the_servers_words(store, proxy, fault, message):
+    rule = proxy.add(fault, "PUT", ALWAYS)
+    with pytest.raises(StorageError, match=message) as caught:
+        store.put("file", b"data")
+    assert (rule.hits, caught.value.is_full) == (1, message in ("507", "QuotaExceeded"))
+
+
+def test_an_outage_at_a_ranks_first_request_is_waited_out(s3_location, proxy):
+    def job(rank):
+        with Checkpointer(s3_location, tiny_state(), storage_options=proxy.options) as ckpt:
+            ckpt.save(1)
+
+    def restart(rank):
+        with Checkpointer(f"{s3_location}-2", tiny_state(), storage_options=proxy.options) as ckpt:
+            return ckpt.restore(source=s3_location).step
+
+    rules = [proxy.add("reset", "PUT.*rank-00001", 150)]  # far longer than a mistyped endpoint gets
+    run_ranks(2, job)
+    rules += [proxy.add("reset", "GET.*rank-00001.*json", 150)]
+    assert run_ranks(2, restart) == [1, 1] and [rule.hits for rule in rules] == [150, 150]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("reset", "Check the endpoint"),
+        ("silence", "no answer in 0.5 s"),
+        ((502, None), "answered 502.*Check the endpoint"),
+        ((404, None), "answered 404.*Check the endpoint"),
+        ((200, None), "not an S3 server's"),
+    ],
+    ids=str,
+)
+@pytest.mark.timeout(100)
+def test_a_wrong_endpoint_fails_when_the_run_is_opened(s3_location, proxy, fault, message, monkeypatch):
+    monkeypatch.setattr(s3_store, "_FIRST_PAGE_SECONDS", 0.5 if fault == "silence" else 30)
+    proxy.add(fault, "", ALWAYS)
+    with pytest.raises(StorageError, match=message):
+        Checkpointer(s3_location, tiny_state(), storage_options=proxy.options)
+
+
+@needs_minio
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"key": "nobody", "secret": SECRET_KEY}, "does not exist in our"), ({"key": ACCESS_KEY, "secret": "x"}, "match")],
+)
+def test_wrong_credentials_fail_at_the_first_request(s3_location, proxy, options, message):
+    with pytest.raises(StorageError, match=f"access refused.*{message}"):
+        Checkpointer(s3_location, tiny_state(), storage_options=options | proxy.options)
+    assert len(proxy.requests) == 1
+
+
+def test_a_mistyped_bucket_is_an_error_and_is_not_created(s3_endpoint):
+    with pytest.raises(StorageError, match=r"the bucket does not exist \(404 NoSuchBucket: The specified"):
+        save_steps("s3://bukcet/run", [1])
+    assert "bukcet" not in [one["Name"] for one in s3.client(s3_endpoint).list_buckets()["Buckets"]]
+
+
+@pytest.mark.parametrize("refusal", [(400, "ExpiredToken"), (403, "InvalidAccessKeyId"), 403], ids=str)
+def test_rotated_credentials_are_read_again(s3_location, proxy, tmp_path, monkeypatch, refusal):
+    def issue(key):
+        (tmp_path / "new").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=secret\n")
+        (tmp_path / "new").replace(tmp_path / "credentials")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    issue("old-key")
+    proxy.add("accept the key", times=ALWAYS)
+    with Checkpointer(s3_location, tiny_state(), storage_options=proxy.options) as ckpt:
+        ckpt.save(1)
+        proxy.heal()
+        refused, accepted = proxy.add(refusal, "", ALWAYS, key="old-key"), proxy.add("accept the key", times=ALWAYS)
+        rotation = threading.Timer(0.0 if refusal == 403 else 0.5, issue, ["new-key"])  # the new ones may come late
+        rotation.start()
+        if refusal == 403:
+            rotation.join()
+        ckpt.save(2)
+    assert refused.hits and accepted.hits and restore_tiny(s3_location, storage_options=proxy.options).step == 2
+
+
+@needs_minio
+@pytest.mark.parametrize("crc32", [None, "ignore CRC32", 501, (400, "InvalidArgument")], ids=str)
+def test_a_bit_that_flips_on_the_way_is_never_committed(s3_location, proxy, crc32):
+    if crc32:
+        proxy.add(crc32, "PUT", ALWAYS, header="x-amz-checksum-crc32")
+    rules = [proxy.add("flip", f"PUT.*{name}", 2) for name in ("generations/", "safetensors", "rank.*json", "manifest")]
+    save_steps(s3_location, [1], storage_options=proxy.options)
+    assert [rule.hits for rule in rules] == [2] * 4
+    assert dist_ckpt("verify", s3_location).code == 0
+
+
+@needs_minio
+def test_the_users_own_checksum_and_options_reach_the_server(s3_location, proxy):
+    extra = {"ChecksumAlgorithm": "SHA256", "StorageClass": "REDUCED_REDUNDANCY"}
+    store = open_store(s3_location, {"s3_additional_kwargs": extra, "requester_pays": True, **proxy.options})
+    rules = [proxy.add("flip", "PUT", header="x-amz-checksum-sha256")]
+    rules += [proxy.add(503, "PUT", header="x-amz-storage-class")]
+    rules += [proxy.add(503, verb, header="x-amz-request-payer") for verb in ("PUT", "GET.*file", "list-type")]
+    store.put("file", DATA)
+    assert (store.read("file", len(DATA)), store.names()) == (DATA, ["file"])
+    assert [rule.hits for rule in rules] == [1] * 5
+
+
+def test_an_upload_that_stalls_is_sent_again(s3_location, proxy):
+    store, data = open_store(s3_location, {"config_kwargs": {"read_timeout": 2}, **proxy.options}, 40), DATA * 200
+    store.vouch()
+    rule = proxy.add("stall", "PUT")
+    store.put("file", data)
+    assert rule.hits == 1 and open_store(s3_location).read("file", len(data)) == data
+
+
+def test_a_silent_server_costs_one_deadline_and_leaves_no_upload(s3_location, s3_endpoint, proxy):
+    proxy.add("silence", "", ALWAYS)
+    with pytest.raises(StorageError, match="Cannot write"):
+        open_store(s3_location, proxy.options, 1.0).put("file", DATA)
+    assert open_store(s3_location).names() == []
+    assert not s3.client(s3_endpoint).list_multipart_uploads(Bucket="bucket").get("Uploads")
+
+
+def test_a_404_without_a_code_means_missing_only_if_the_listing_agrees(store, proxy):
+    proxy.add((404, None), "GET [^?]*$", 3)
+    assert store.read("first", 1) == b"1"
+    proxy.add((404, None), "GET [^?]*$", ALWAYS)
+    with pytest.raises(MissingFileError):
+        store.read("firs", 1)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    pages = client.Client.pages
+    monkeypatch.setattr(client.Client, "pages", lambda self, **query: pages(self, **{"MaxKeys": 3, **query}))
+
+
+def test_a_listing_goes_on_from_the_page_that_failed(store, proxy, small_pages):
+    for number in range(4):
+        store.put(f"file {number}", b"")
+        store.put(f"folder+{number}/é", b"")
+    proxy.requests.clear()
+    proxy.add(503, "continuation-token", 2)
+    assert store.names() == [*(f"file {n}" for n in range(4)), "first", *(f"folder+{n}" for n in range(4))]
+    assert len(proxy.requests) == 3 + 2
+
+
+@pytest.fixture
+def versioned(s3_endpoint, request):
+    bucket = re.sub("[^a-z]", "", request.node.name)[-50:]
+    s3.client(s3_endpoint).create_bucket(Bucket=bucket)
+    s3.client(s3_endpoint).put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    return f"s3://{bucket}/run"
+
+
+def test_cost_does_not_grow_in_a_versioned_bucket(versioned, proxy):
+    def requests_after(steps):
+        save_steps(versioned, steps, keep_last=2, keep_every=7, best=None)
+        proxy.requests.clear()
+        save_steps(versioned, [steps[-1] + 1, steps[-1] + 2], keep_last=2, keep_every=7, storage_options=proxy.options)
+        address = f"endpoint_url={proxy.options['endpoint_url']}"
+        assert dist_ckpt("list", versioned, "--storage-option", address).code == 0
+        return len(proxy.requests)
+
+    young = requests_after([7 * number + 1 for number in range(10)] + [70, 71])
+    assert requests_after([7 * number + 1 for number in range(11, 40)]) <= young
+    assert committed_steps(versioned) == [70, 275, 276]
+
+
+def test_the_listing_without_deleted_folders_skips_through_large_ones(versioned, proxy, small_pages):
+    store, live = open_store(versioned, proxy.options), ["b", "b0", "b1 é", "y"]
+    for name in "acdefghijklmnopqrs":
+        store.put(f"{name}/file", b"")
+        store.delete(f"{name}/file")
+    store.put("b00", b"")
+    store.map(lambda path: store.put(path, b""), [f"{name}/{number}" for name in live for number in range(12)])
+    proxy.requests.clear()
+    assert sorted(store.live_names()) == sorted([*live, "b00"])
+    assert sum("delimiter" not in request and "max-keys=3" in request for request in proxy.requests) <= len(live) + 1
+
+
+@pytest.mark.parametrize(
+    ("location", "request_line"),
+    [
+        ("s3://tenant:bucket/a/run", "http://s3.test/tenant%3Abucket/a/run/file"),
+        (
+            "s3://arn:aws:s3:us-east-1:123456789012:accesspoint/team/a/run/",
+            "http://team-123456789012.s3.test/a/run/file",
+        ),
+    ],
+)
+def test_buckets_with_unusual_names(proxy, location, request_line):
+    """The proxy answers for the made-up host, whose name is never looked up."""
+    options = {"endpoint_url": "http://s3.test", "config_kwargs": {"proxies": {"http": proxy.options["endpoint_url"]}}}
+    proxy.add((404, "NoSuchKey"), "", ALWAYS)
+    store = open_store(location, options)
+    with pytest.raises(MissingFileError):
+        store.read("file", 1)
+    assert (store.url, proxy.requests) == (location.rstrip("/"), [f"GET {request_line}"])
+
+
+@pytest.mark.slow
+def test_a_background_save_finishes_when_the_script_just_ends(s3_location):
+    script = (
+        "import sys, torch, dist_ckpt\n"
+        "dist_ckpt.Checkpointer(sys.argv[1], {'model': torch.nn.Linear(2000, 2000)}, timeout=30).save_async(1)"
+    )
+    subprocess.run([sys.executable, "-c", script, s3_location], check=True, timeout=200)
+    assert committed_steps(s3_location) == [1]
