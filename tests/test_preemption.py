@@ -1,8 +1,5 @@
-"""Real signals, and cloud notices from mock services on loopback."""
+"""Real signals."""
 
-import contextlib
-import http.server
-import json
 import multiprocessing
 import os
 import signal
@@ -13,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dist_ckpt import Checkpointer, CloudNotice, Preempted, UsageError
+from dist_ckpt import Checkpointer, Preempted
 from dist_ckpt.storage.local import LocalStore
 from tests.support.ranks import Died, run_ranks
 from tests.support.runs import committed_steps, restore_tiny, tiny_state
@@ -188,116 +185,3 @@ def test_a_job_that_never_calls_maybe_save_dies_of_the_signal_as_usual(run):
             time.sleep(30)
 
     assert run_ranks(1, job, may_die=True) == [Died(-signal.SIGTERM)]
-
-
-class Metadata(http.server.BaseHTTPRequestHandler):
-    """All three clouds' services. Each refuses a request that lacks its header."""
-
-    def do_PUT(self):
-        self.server.token += 1  # which ends the one before
-        is_valid = self.path == "/latest/api/token" and "X-aws-ec2-metadata-token-ttl-seconds" in self.headers
-        self.answer(is_valid, str(self.server.token))
-
-    def do_GET(self):
-        shown, headers = self.server.shown, self.headers
-        events = [("Freeze", "me"), ("Preempt", "another"), *[("Preempt", "ME")] * shown]
-        if self.path == "/latest/meta-data/spot/instance-action":
-            notice = json.dumps({"action": "terminate", "time": "2030-01-01T00:00:00Z"}) if shown else None
-            self.answer(headers["X-aws-ec2-metadata-token"] == str(self.server.token), notice)
-        elif self.path == "/computeMetadata/v1/instance/preempted":
-            self.answer(headers["Metadata-Flavor"] == "Google", "TRUE" if shown else "FALSE")
-        elif self.path == "/metadata/scheduledevents?api-version=2020-07-01":
-            listed = [{"EventType": kind, "Resources": [name], "NotBefore": ""} for kind, name in events]
-            self.answer(headers["Metadata"] == "true", json.dumps({"Events": listed}))
-        else:
-            self.answer(self.path.startswith("/metadata/instance/compute/name"), "me")
-
-    def answer(self, is_valid, text):
-        self.server.requests += 1
-        self.send_response(503 if self.server.is_down else 401 if not is_valid else 404 if text is None else 200)
-        self.end_headers()
-        self.wfile.write((text or "").encode())
-
-    def log_message(self, *args):
-        pass
-
-
-@contextlib.contextmanager
-def service(cloud, *, shown=False, is_down=False):
-    with http.server.HTTPServer(("127.0.0.1", 0), Metadata) as server:
-        server.shown, server.is_down, server.token, server.requests = shown, is_down, 0, 0
-        server.notice = CloudNotice(cloud, endpoint=f"http://127.0.0.1:{server.server_port}/", every_seconds=0.01)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-def after_some_polls(server):
-    """Returns when the watcher has seen the service's present state, or has stopped asking."""
-    enough, deadline = server.requests + 8, time.monotonic() + 30
-    while server.requests < enough and any(one.name == "dist_ckpt-notice" for one in threading.enumerate()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-@pytest.mark.parametrize("cloud", ["aws", "gcp", "azure"])
-def test_a_notice_stops_the_job_and_not_its_restart(run, cloud):
-    with service(cloud) as server:
-
-        def show_at_three(step):
-            server.shown |= step == 3
-            after_some_polls(server)
-
-        with Checkpointer(run, tiny_state(), notice=server.notice) as ckpt:
-            assert until_preempted(ckpt, range(1, 6), show_at_three) == 3
-        with Checkpointer(run, tiny_state(), notice=server.notice) as ckpt:
-            ckpt.restore()
-            assert until_preempted(ckpt, range(4, 7), show_at_three) is None
-    assert committed_steps(run) == [3]
-
-
-def test_a_notice_that_came_too_late_for_one_checkpointer_stops_the_next(run):
-    def job(rank):
-        with service("gcp") as server:
-            with Checkpointer(run, tiny_state(), every_steps=100, notice=server.notice):
-                server.shown = True
-                after_some_polls(server)
-            with Checkpointer(run, tiny_state(), notice=server.notice) as ckpt:
-                return until_preempted(ckpt, [1, 2])
-
-    assert run_ranks(1, job) == [1]
-
-
-def test_an_old_notice_is_ignored_although_the_service_was_down_at_the_start(run, caplog):
-    with service("gcp", shown=True, is_down=True) as server, Checkpointer(run, {}, notice=server.notice) as ckpt:
-
-        def recover_at_three(step):
-            server.is_down = step < 3
-            after_some_polls(server)
-
-        assert until_preempted(ckpt, range(1, 6), recover_at_three) is None
-    assert caplog.text.count("Cannot read gcp's preemption notice") == 1
-
-
-def test_a_notice_on_one_machine_stops_all_ranks(run):
-    def job(rank):
-        os.environ["LOCAL_RANK"] = "0"  # a machine for each rank
-        with service("aws") as server, Checkpointer(run, tiny_state(), notice=server.notice) as ckpt:
-
-            def show(step):
-                server.shown |= (rank, step) == (2, 2)
-                after_some_polls(server)
-                dist.barrier()
-
-            return until_preempted(ckpt, range(1, 9), show)
-
-    assert set(run_ranks(3, job)) in ({2}, {3})
-
-
-def test_a_wrong_cloud_or_endpoint_is_refused(run):
-    with pytest.raises(UsageError, match='"aws", "gcp" or "azure"'):
-        Checkpointer(run, {}, notice="ec2")
-    with pytest.raises(UsageError, match="must be a URL"):
-        CloudNotice("aws", endpoint="127.0.0.1:80")

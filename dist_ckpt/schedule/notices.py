@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import http.client
-import json
-import threading
-import urllib.error
-import urllib.request
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dist_ckpt.errors import UsageError, require_seconds
 from dist_ckpt.events import log
+from dist_ckpt.runtime import Runtime
+from dist_ckpt.schedule.clouds import CLOUDS, UNREADABLE, Notice, Query
 
-_REQUEST_SECONDS = 2.0
-_LINK_LOCAL = "http://169.254.169.254"
-_AZURE_ENDINGS = {"Preempt", "Terminate", "Reboot", "Redeploy"}  # a Freeze loses nothing
+_STOP_AHEAD_SECONDS = 300.0
+_UNSAVED_SECONDS = 120.0  # the most work to risk on a machine that may go at any moment
+_SHORTEST_INTERVAL_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -26,8 +22,9 @@ class CloudNotice:
     `notice=`, the `Checkpointer` polls that service from one rank of each machine, and treats a notice like SIGTERM:
     `maybe_save` commits a checkpoint and raises `Preempted`. `notice="aws"` is short for `notice=CloudNotice("aws")`.
 
-    If the service does not answer, one warning is logged and polling goes on. A notice that is already showing when
-    the job starts is logged and ignored, because obeying it would restart the job in a loop.
+    An Azure event that is scheduled for later stops the job five minutes before its time. A notice that is already
+    due when the job starts does not stop it, because the job would restart in a loop. `maybe_save` then saves at least
+    every two minutes instead. If the service does not answer, one warning is logged and polling goes on.
 
     Args:
         cloud: The cloud that the job runs on: "aws", "gcp" or "azure".
@@ -53,95 +50,83 @@ class CloudNotice:
     every_seconds: float = field(default=2.0, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.cloud not in _CLOUDS:
+        if self.cloud not in CLOUDS:
             raise UsageError(f'The cloud must be "aws", "gcp" or "azure", not {self.cloud!r}.')
         if self.endpoint is not None and not str(self.endpoint).startswith(("http://", "https://")):
             raise UsageError(f"The endpoint must be a URL such as http://127.0.0.1:8080, not {self.endpoint!r}.")
         require_seconds("every_seconds", self.every_seconds)
 
 
-def _fetch(url: str, headers: dict[str, str], method: str = "GET") -> str:
-    direct = urllib.request.OpenerDirector()  # no proxy and no redirect: the service is on this machine's own link
-    for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
-        direct.add_handler(handler)
-    with direct.open(urllib.request.Request(url, headers=headers, method=method), timeout=_REQUEST_SECONDS) as reply:
-        if reply.status != 200:
-            raise urllib.error.HTTPError(url, reply.status, reply.reason, reply.headers, None)
-        return str(reply.read(1 << 20).decode().strip())
+@dataclass
+class _Feed:
+    """One query to the service. Each has its own state, so that one that fails hides nothing of another's."""
 
-
-def _aws(endpoint: str) -> set[str]:
-    token = _fetch(f"{endpoint}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
-    try:
-        text = _fetch(f"{endpoint}/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token})
-    except urllib.error.HTTPError as error:
-        if error.code == 404:
-            return set()
-        raise
-    action = json.loads(text)
-    return {f"{action['action']} at {action['time']}"}
-
-
-def _gcp(endpoint: str) -> set[str]:
-    text = _fetch(f"{endpoint}/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
-    return {"preempted"} if text.upper() == "TRUE" else set()
-
-
-def _azure(endpoint: str) -> set[str]:
-    headers = {"Metadata": "true"}
-    events = json.loads(_fetch(f"{endpoint}/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
-    endings = [event for event in events if event["EventType"] in _AZURE_ENDINGS]
-    if not endings:
-        return set()
-    # The events of other machines in the same set arrive too.
-    name = _fetch(f"{endpoint}/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers).lower()
-    mine = [event for event in endings if name in (resource.lower() for resource in event["Resources"])]
-    return {f"{event['EventType']} {event.get('EventId', '')}".strip() for event in mine}
-
-
-_CLOUDS: dict[str, tuple[Callable[[str], set[str]], str]] = {
-    "aws": (_aws, _LINK_LOCAL),
-    "gcp": (_gcp, "http://metadata.google.internal"),
-    "azure": (_azure, _LINK_LOCAL),
-}
+    query: Query
+    shown: list[Notice] = field(default_factory=list)  # the last answer, which stands while the service is down
+    old: set[str] | None = None  # the notices that were due at the first answer, and still are
 
 
 class NoticeWatch:
-    """A notice that is already up when the job starts is ignored: obeying it would restart the job in a loop."""
+    """A notice stops the job when it becomes due. One that is due from the start only makes the job save often.
 
-    def __init__(self, notice: CloudNotice) -> None:
+    Obeying that one would restart the job in a loop until the machine is gone.
+    """
+
+    def __init__(self, notice: CloudNotice, runtime: Runtime) -> None:
+        queries, usual = CLOUDS[notice.cloud]
         self.received = False
-        self._notice = notice
-        self._stopped = threading.Event()
+        self._notice, self._runtime = notice, runtime
+        self._feeds = [_Feed(query) for query in queries((notice.endpoint or usual).rstrip("/"))]
+        self._stopped = runtime.latch()
         self._has_warned = False
-        self._old: set[str] | None = None  # until the service first answers
         self._look()
-        threading.Thread(target=self._watch, name="dist_ckpt-notice", daemon=True).start()
+        runtime.spawn(self._watch, "notice")
 
     def stop(self) -> None:
         self._stopped.set()
+
+    def urges_save(self, unsaved_seconds: float) -> bool:
+        """Whether to save and train on. Saves come closer together as an announced end nears.
+
+        So a job whose save takes longer than the time that a stop allows still has a recent checkpoint.
+        """
+        now = self._runtime.time()
+        ends = [notice.ends_at for feed in self._feeds for notice in feed.shown]
+        limits = [max(end - now, _SHORTEST_INTERVAL_SECONDS) for end in ends if end is not None and end > now]
+        if any(feed.old for feed in self._feeds):
+            limits.append(_UNSAVED_SECONDS)
+        return any(unsaved_seconds >= limit for limit in limits)
 
     def _watch(self) -> None:
         while not self.received and not self._stopped.wait(self._notice.every_seconds):
             self._look()
 
     def _look(self) -> None:
-        shown = self._poll()
-        if shown is None:
-            return
-        if self._old is None:
-            self._old = shown
-            if shown:
-                log.warning("This machine already shows a preemption notice (%s). Training goes on.", min(shown))
-        self.received = bool(shown - self._old)
-        self._old &= shown
+        for feed in self._feeds:
+            known = {notice.name for notice in feed.shown}
+            if not self._poll(feed) and feed.old is None:
+                continue
+            due = {notice.name for notice in feed.shown if self._is_due(notice)}
+            feed.old = due if feed.old is None else feed.old & due
+            for name in {notice.name for notice in feed.shown} - known:
+                if name in feed.old:
+                    log.warning("This machine already shows a preemption notice (%s). The job will save often.", name)
+                elif name not in due:
+                    log.warning("This machine will go down (%s). The job will stop five minutes before.", name)
+            if due - feed.old:
+                self.received = True
 
-    def _poll(self) -> set[str] | None:
-        ask, usual = _CLOUDS[self._notice.cloud]
+    def _is_due(self, notice: Notice) -> bool:
+        if notice.ends_at is None or not notice.may_be_far:
+            return True
+        return notice.ends_at - self._runtime.time() <= _STOP_AHEAD_SECONDS + self._notice.every_seconds
+
+    def _poll(self, feed: _Feed) -> bool:
         try:
-            return ask((self._notice.endpoint or usual).rstrip("/"))
-        except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError, AttributeError) as error:
+            feed.shown = feed.query()
+        except UNREADABLE as error:
             if not self._has_warned:
                 self._has_warned = True
                 log.warning("Cannot read %s's preemption notice, and will keep trying: %r", self._notice.cloud, error)
-            return None
+            return False
+        return True

@@ -20,6 +20,7 @@ class Votes(enum.IntFlag):
     FAILED = enum.auto()
     UNSEEN = enum.auto()  # the rank has not waited for the save in flight
     NOT_BETTER = enum.auto()
+    AT_RISK = enum.auto()  # the cloud will take the rank's machine, and too much work is unsaved
 
 
 class Decision(enum.Enum):
@@ -58,6 +59,8 @@ class Policy:
 def decide(votes: Votes, policy: Policy) -> Decision:
     if Votes.PREEMPTED in votes:
         return Decision.SAVE_AND_STOP
+    if Votes.AT_RISK in votes and Votes.WRITING not in votes:
+        return Decision.SAVE
     if Votes.DUE in votes or (policy.saves_each_improvement and Votes.NOT_BETTER not in votes):
         return Decision.SAVE_IF_BETTER if policy.only_on_improvement else Decision.SAVE
     return Decision.TRAIN_ON if Votes.WRITING in votes and Votes.FAILED not in votes else Decision.COLLECT

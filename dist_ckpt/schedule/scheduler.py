@@ -26,7 +26,7 @@ class Scheduler:
         self._notices: NoticeWatch | None = None
         self._anchor = job.anchor
         self._last_step: int | None = None
-        self._last_call = self._last_save = job.anchor.time
+        self._last_call = self._last_save = self._pause_ended = job.anchor.time
         self._open_vote: Vote | None = None
         self._carried = Votes(0)
         self._has_warned = self._has_stopped = False
@@ -34,7 +34,7 @@ class Scheduler:
     def watch(self) -> None:
         self._signals.start()
         if self._notice and self._notices is None and os.environ.get("LOCAL_RANK", "0") == "0":
-            self._notices = NoticeWatch(self._notice)
+            self._notices = NoticeWatch(self._notice, self._job.runtime)
 
     def close(self) -> None:
         self._signals.stop()
@@ -67,6 +67,7 @@ class Scheduler:
             self._last_save = job.runtime.monotonic()
             return False
         job.save_async(step, metrics)
+        self._pause_ended = job.runtime.monotonic()
         return True
 
     def _save_and_stop(self, step: int, metrics: object) -> None:
@@ -101,9 +102,11 @@ class Scheduler:
         every, before = policy.every_steps, step - 1 if self._last_step is None else self._last_step
         is_due = Votes.DUE in self._carried or (every is not None and step // every > before // every)
         is_judge = policy.saves_each_improvement and job.group.rank == 0
+        unsaved_seconds = now - max(job.anchor.time, self._pause_ended)
         said = {
             Votes.PREEMPTED: self._signals.received or (self._notices and self._notices.received),
             Votes.DUE: is_due or (policy.every_seconds is not None and now - self._last_save >= policy.every_seconds),
+            Votes.AT_RISK: self._notices and self._notices.urges_save(unsaved_seconds),
             Votes.SLOW: now - self._last_call > _SLOW_STEP_SECONDS,
             Votes.WRITING: job.in_flight.is_writing,
             Votes.FAILED: job.in_flight.has_failed,
