@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import logging
 import sys
 import traceback
@@ -54,6 +55,8 @@ class _Warnings(logging.Handler):
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command, and exit with its code."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks is escaped, as on stderr
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings = _Warnings(logging.WARNING)
     log.addHandler(warnings)
     try:

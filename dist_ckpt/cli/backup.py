@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from dist_ckpt.cli import options
 from dist_ckpt.cli.exits import exit_for
-from dist_ckpt.cli.output import complain, progress_bar, say, say_json, size_text
+from dist_ckpt.cli.output import complain, progress_bar, say, say_json
 from dist_ckpt.errors import UsageError, require_seconds
 from dist_ckpt.events import Event
 
@@ -64,7 +65,7 @@ def backup(
         if kind == "failed":
             complain(f"error: Step {event.step} was not copied. {event.detail}")
         elif not as_json:
-            say(f"{kind} step {event.step} ({size_text(event.bytes)}, {event.location})")
+            say(f"{kind} step {event.step} ({filesize.decimal(event.bytes)}, {event.location})")
 
     command = CopyCommand(runs[0], runs[1], keep, report, progress_bar, workers=workers, recheck=recheck)
     with options.unwinding_on_sigterm():

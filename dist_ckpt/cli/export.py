@@ -6,9 +6,10 @@ import enum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import filesize
 
 from dist_ckpt.cli import options
-from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, size_text, table
+from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, table
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
@@ -87,5 +88,5 @@ def export(
         say_json({**head, "tensors": done.tensors, "tied": done.tied, "files": files})
         return
     say(f"Exported {count_text(done.tensors, 'tensor')} of step {checkpoint.summary.step}:")
-    say(*table([(size_text(size), path) for path, size in done.files.items()], right=[0], indent="  "))
+    say(*table([(filesize.decimal(size), path) for path, size in done.files.items()], right=[0], indent="  "))
     say(*(f"{name} is tied to {first}, and is stored under that name alone." for name, first in done.tied.items()))

@@ -7,9 +7,11 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rich import filesize
+
 from dist_ckpt.cli import options
 from dist_ckpt.cli.listing import facts
-from dist_ckpt.cli.output import count_text, metrics_text, say, say_json, size_text, table
+from dist_ckpt.cli.output import count_text, metrics_text, say, say_json, table
 
 if TYPE_CHECKING:
     from dist_ckpt.sources.checkpoint import Checkpoint
@@ -44,19 +46,25 @@ def _print(found: dict[str, Any]) -> None:
         ("Checkpoint", found["location"]),
         ("Step", found["step"]),
         ("Saved", f"{found['created']} by {count_text(found['world_size'], 'rank')}"),
-        ("Size", size_text(found["bytes"])),
+        ("Size", filesize.decimal(found["bytes"])),
         ("Metrics", metrics_text(found["metrics"]) or "none"),
         ("Run id", found["run_id"]),
     ]
     say(*table(head))
     _section("Objects", [_object_row(one) for one in found["objects"]], right=[2])
     tensors = [
-        (one["name"], one.get("subclass", one["dtype"]), one["shape"], size_text(one["bytes"]), _layout_text(one))
+        (
+            one["name"],
+            one.get("subclass", one["dtype"]),
+            one["shape"],
+            filesize.decimal(one["bytes"]),
+            _layout_text(one),
+        )
         for one in found["tensors"]
     ]
     _section("Tensors", tensors, right=[3])
     _section("Tied tensors", [(name, "is", other) for name, other in found["tied"].items()])
-    ranks = [(one["rank"], size_text(one["bytes"]), count_text(one["files"], "file")) for one in found["ranks"]]
+    ranks = [(one["rank"], filesize.decimal(one["bytes"]), count_text(one["files"], "file")) for one in found["ranks"]]
     _section("Sizes by rank", ranks, right=[0, 1])
     _section("Data position", [(name, metrics_text(position)) for name, position in found["data"].items()])
     _section("Config", [(name, json.dumps(one, ensure_ascii=False)) for name, one in (found["config"] or {}).items()])
@@ -70,7 +78,7 @@ def _section(title: str, rows: Sequence[Sequence[object]], right: Sequence[int] 
 
 def _object_row(one: dict[str, Any]) -> tuple[str, ...]:
     kind = one["kind"] + (f" ({one['type']})" if one["type"] else "") + (", per rank" if one["per_rank"] else "")
-    return one["name"], kind, size_text(one["bytes"])
+    return one["name"], kind, filesize.decimal(one["bytes"])
 
 
 def _layout_text(tensor: dict[str, Any]) -> str:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from rich import filesize
+
 from dist_ckpt.cli import options
-from dist_ckpt.cli.output import age_text, metrics_text, say, say_json, size_text, table, time_text
+from dist_ckpt.cli.output import age_text, metrics_text, say, say_json, table, time_text
 
 if TYPE_CHECKING:
     from dist_ckpt.run.entry import Entry
@@ -53,5 +55,5 @@ def _row(entry: Entry, marks: list[str]) -> list[object]:
     summary = entry.summary
     if summary is None:
         return [entry.id.step, "-", "-", "-", entry.folder.name, ",".join(marks), ""]
-    sizes = age_text(time.time() - summary.created), summary.world_size, size_text(summary.bytes)
+    sizes = age_text(time.time() - summary.created), summary.world_size, filesize.decimal(summary.bytes)
     return [summary.step, *sizes, entry.folder.name, ",".join(marks), metrics_text(summary.metrics)]

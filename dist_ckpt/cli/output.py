@@ -8,9 +8,8 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any
 
-_UNITS = ("B", "kB", "MB", "GB", "TB")
 _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _WIDEST_PADDING = 72  # one very long name must not push every row off the screen
 
@@ -24,16 +23,16 @@ def inert(text: object) -> str:
 
 
 def say(*lines: object) -> None:
-    _write(sys.stdout, map(inert, lines))
+    print("".join(f"{inert(line)}\n" for line in lines), end="", flush=True)
 
 
 def complain(*lines: object) -> None:
-    _write(sys.stderr, map(inert, lines))
+    print("".join(f"{inert(line)}\n" for line in lines), end="", file=sys.stderr, flush=True)
 
 
 def say_json(document: object, *, one_line: bool = False) -> None:
     """Strict JSON in ASCII. NaN and the infinities, which JSON lacks, become "nan", "inf" and "-inf"."""
-    _write(sys.stdout, [json.dumps(_finite(document), indent=None if one_line else 2).replace("\x7f", "\\u007f")])
+    print(json.dumps(_finite(document), indent=None if one_line else 2).replace("\x7f", "\\u007f"), flush=True)
 
 
 def table(rows: Sequence[Sequence[object]], right: Iterable[int] = (), indent: str = "") -> list[str]:
@@ -45,11 +44,6 @@ def table(rows: Sequence[Sequence[object]], right: Iterable[int] = (), indent: s
         (indent + "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))).rstrip()
         for row in cells
     ]
-
-
-def size_text(size: int) -> str:
-    power = next((power for power in range(len(_UNITS)) if size < 999.95 * 1000**power), len(_UNITS) - 1)
-    return f"{size / 1000**power:.1f} {_UNITS[power]}" if power else f"{size} B"
 
 
 def age_text(seconds: float) -> str:
@@ -89,12 +83,6 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
     with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(inert(label), total=total)
         yield lambda done: bar.advance(task, done)
-
-
-def _write(stream: TextIO, lines: Iterable[str]) -> None:
-    encoding = stream.encoding or "utf-8"
-    stream.write("".join(f"{line}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
 
 
 def _finite(value: Any) -> Any:

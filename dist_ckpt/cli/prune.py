@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Annotated
 
 import typer
+from rich import filesize
 
 from dist_ckpt.cli import options
-from dist_ckpt.cli.output import count_text, progress_bar, say, say_json, size_text
+from dist_ckpt.cli.output import count_text, progress_bar, say, say_json
 
 
 def prune(
@@ -36,10 +37,12 @@ def prune(
             )
             if not as_json:
                 kind = "" if entry.committed else ", incomplete"
-                say(f"{'would delete' if dry_run else 'deleted'} {entry.id.folder} ({size_text(size)}{kind})")
+                say(f"{'would delete' if dry_run else 'deleted'} {entry.id.folder} ({filesize.decimal(size)}{kind})")
     if as_json:
         say_json({"dry_run": dry_run, "deleted": deleted, "bytes": total})
     elif deleted:
-        say(f"{'Would free' if dry_run else 'Freed'} {size_text(total)} in {count_text(len(deleted), 'folder')}.")
+        say(
+            f"{'Would free' if dry_run else 'Freed'} {filesize.decimal(total)} in {count_text(len(deleted), 'folder')}."
+        )
     else:
         say("Nothing to delete." + (" Checkpoints are deleted only with --keep-last." if keep_last is None else ""))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shlex
 import sys
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
-from dist_ckpt.cli.output import complain, say, say_json, size_text, table
+from dist_ckpt.cli.output import complain, inert, say, say_json, table
 from dist_ckpt.errors import EXIT_PREEMPTED, UsageError
+from dist_ckpt.launcher.finish import FinishMark
 from dist_ckpt.launcher.nodes import Nodes
 from dist_ckpt.launcher.plan import SizeCheck, Start, check_sizes, find_start
 from dist_ckpt.launcher.script import Script
@@ -94,7 +97,8 @@ def resume(
     with Launcher() as launcher:
         program = Script.typed(script) if script else None
         second = None if backup is None else Run(open_store(backup))
-        start = find_start(Run(open_store(run)), second, step, again=again, allow_empty=allow_empty)
+        store = open_store(run)
+        start = find_start(Run(store), second, step, again=again, allow_empty=allow_empty)
         saved = start.checkpoint
         nodes = Nodes.checked(nnodes, nproc_per_node, world_size, saved.summary.world_size if saved else None)
         check = check_sizes(saved, nodes.world_sizes) if saved else SizeCheck()
@@ -111,9 +115,13 @@ def resume(
             say(*_lines(plan))
         if dry_run:
             return
-        if program.folder is not None and not yes:
-            _confirm(program)
-        code = launcher.run(arguments, program.folder, start.handoff)
+        if program.folder is not None and not (yes or _is_confirmed(program)):
+            raise UsageError(
+                "The recorded command runs only if you confirm it, so nothing was started. "
+                "Pass --yes, or give a script after `--`."
+            )
+        mark = FinishMark.of(store, rdzv_id, step, program) if nodes.most > 1 else None
+        code = launcher.run(arguments, program.folder, start.handoff, mark)
     if code == EXIT_PREEMPTED:
         complain("The job was preempted, and its checkpoint is committed. Run the same command to go on.")
     raise typer.Exit(code)
@@ -153,7 +161,7 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         rows += [("checkpoint", "none: the job starts fresh"), ("world size", size)]
     else:
         rows += [
-            ("checkpoint", f"step {plan['step']}, {size_text(plan['bytes'])}, in {plan['checkpoint']}"),
+            ("checkpoint", f"step {plan['step']}, {filesize.decimal(plan['bytes'])}, in {plan['checkpoint']}"),
             ("world size", f"{plan['saved_world_size']} -> {size}"),
             ("RNG", _RNG[plan["rng"]]),
         ]
@@ -179,9 +187,8 @@ def _position_text(position: dict[str, Any]) -> str:
     ).format(**position)
 
 
-def _confirm(program: Script) -> None:
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError("The recorded command runs only if you confirm it. Pass --yes, or give a script after `--`.")
-    complain(f"This command comes from the checkpoint: {shlex.join(program.arguments)}", "Run it? [y/N]")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise UsageError("Not confirmed, so nothing was started.")
+def _is_confirmed(program: Script) -> bool:
+    question = inert(f"This command comes from the checkpoint: {shlex.join(program.arguments)}")
+    with contextlib.suppress(typer.Abort):  # the end of input
+        return bool(sys.stdin and sys.stdin.isatty()) and typer.confirm(f"{question}\nRun it?", err=True)
+    return False

@@ -6,10 +6,11 @@ import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import filesize
 
 from dist_ckpt.cli import options
 from dist_ckpt.cli.exits import Exit
-from dist_ckpt.cli.output import progress_bar, say, say_json, size_text
+from dist_ckpt.cli.output import progress_bar, say, say_json
 from dist_ckpt.errors import UsageError
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _status(verdict: Verdict) -> str:
 
 
 def _print(verdict: Verdict) -> None:
-    size = "" if verdict.bytes is None else f"{size_text(verdict.bytes)}, "
+    size = "" if verdict.bytes is None else f"{filesize.decimal(verdict.bytes)}, "
     say(f"step {'?' if verdict.step is None else verdict.step}: {_status(verdict)} ({size}{verdict.location})")
     for damage in verdict.damage:
         say(f"  {'' if damage.rank is None else f'rank {damage.rank}: '}{damage}")

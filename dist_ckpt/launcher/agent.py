@@ -1,19 +1,23 @@
-"""torchrun, made to end a clean preemption calmly: with one shutdown, and no traceback. It is run as a script."""
+"""torchrun, made to say how the job ended, and to end a clean preemption with no traceback. It is run as a script."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import json
 import os
 import runpy
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 # torchrun ends with SIGTERM the workers that are slower to exit than the first.
 _PREEMPTED_CODES = {75, -signal.SIGTERM}
 _SAVE_AND_STOP = {signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+_ENDING_FILE = os.environ.pop("DIST_CKPT_ENDING_FILE", None)  # set for a job of several nodes
 
 
 def _is_shutting_down() -> bool:
@@ -47,11 +51,34 @@ def _is_clean_preemption(error: Exception) -> bool:
     return type(error).__name__ == "SignalException"
 
 
+def _note_ending(ending: str) -> None:
+    if _ENDING_FILE:
+        with contextlib.suppress(OSError):
+            Path(_ENDING_FILE).write_text(ending)
+
+
+def _watch_exit_barrier() -> None:
+    """torchrun exits 0 if its own workers did. Only its last barrier shows that every other node's did too."""
+    store = importlib.import_module("torch.distributed.elastic.utils.store")
+    barrier = store.barrier
+
+    def noting(*args: Any, **options: Any) -> None:
+        barrier(*args, **options)
+        if "terminal_state" in options.get("key_prefix", ""):
+            _note_ending("finished")
+
+    vars(store)["barrier"] = noting
+
+
 if __name__ == "__main__":
+    if _ENDING_FILE:
+        _watch_exit_barrier()
     signal.signal = _ignoring_repeats(signal.signal)  # type: ignore[assignment]
     try:
         runpy.run_module("torch.distributed.run", run_name="__main__", alter_sys=True)
     except Exception as error:
+        is_own_failure = type(error).__name__ in ("ChildFailedError", "SignalException")
+        _note_ending("failed" if is_own_failure else "left out")
         if not _is_clean_preemption(error):
             raise
         raise SystemExit(1) from None

@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import msgspec
 
 from dist_ckpt.errors import EXIT_PREEMPTED
+from dist_ckpt.events import log
+from dist_ckpt.launcher.finish import FinishMark
 from dist_ckpt.run.handoff import Handoff
 
 _AGENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agent.py")
@@ -33,6 +36,7 @@ _SAVE_AND_STOP = {signal.SIGTERM: signal.SIGTERM, signal.SIGUSR1: signal.SIGUSR1
 _STOP_NOW = (signal.SIGINT, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
+_MARK_SECONDS = 15.0  # the other nodes close the rendezvous a moment before they leave their mark
 
 
 class Launcher:
@@ -57,16 +61,18 @@ class Launcher:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def run(self, arguments: list[str], folder: str | None, handoff: Handoff) -> int:
+    def run(self, arguments: list[str], folder: str | None, handoff: Handoff, mark: FinishMark | None = None) -> int:
         """Run torchrun to its end, and return the code to exit with."""
         with tempfile.TemporaryDirectory(prefix="dist-ckpt-", ignore_cleanup_errors=True) as scratch:
             note = os.path.abspath(os.path.join(scratch, "preempted"))
             handoff = msgspec.structs.replace(handoff, preempted_file=note)
+            ending_file = Path(note).with_name("ending")  # agent.py writes "finished", "failed" or "left out"
+            variables = handoff.environment() | ({"DIST_CKPT_ENDING_FILE": str(ending_file)} if mark else {})
             self._is_starting = True
             self._torchrun = subprocess.Popen(
                 [*_TORCHRUN, *arguments],
                 cwd=folder,
-                env={**_DEFAULTS, **os.environ, **handoff.environment()},
+                env={**_DEFAULTS, **os.environ, **variables},
                 start_new_session=True,  # or it would get a terminal's signals twice
                 preexec_fn=_stop_when_orphaned(),
             )
@@ -77,9 +83,26 @@ class Launcher:
                 time.sleep(_POLL_SECONDS)
             if os.path.exists(note) and not set(_STOP_NOW).intersection(self._received):
                 return EXIT_PREEMPTED
+            ending = ending_file.read_text() if ending_file.exists() else ""
+        if mark and not self._received:
+            if ending == "finished":
+                mark.leave()
+            elif ending == "failed":
+                mark.withdraw()
+            elif ending == "left out" and self._appears(mark):
+                log.warning("This node could not join the job, because the job has finished. Nothing is left to do.")
+                return 0
         if code != 0 and self._received:
             return 128 + self._received[-1]
         return code if code >= 0 else 128 - code
+
+    def _appears(self, mark: FinishMark) -> bool:
+        deadline = time.monotonic() + _MARK_SECONDS
+        while not mark.is_there():
+            if self._received or time.monotonic() >= deadline:
+                return False
+            time.sleep(1)
+        return True
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._is_starting:

@@ -87,3 +87,18 @@ def test_two_agents_lose_a_node_and_take_one_back(tmp_path, s3_location):
     assert starts[0][0] < starts[1][0] < starts[2][0]
     batches = {step: [i for entry in entries for i in entry["batch"]] for step, entries in jobs.history().items()}
     assert batches == Trainer().train(committed_steps(s3_location)[-1]).batches
+
+
+def test_a_node_that_starts_after_the_job_has_finished_exits_0(tmp_path, run, capfd):
+    def node(index, **variables):
+        settings = {"RDZV_ENDPOINT": f"127.0.0.1:{port}", "LOCAL_ADDR": "127.0.0.1", "NODE_INDEX": str(index)}
+        settings["RDZV_CONF"] = "last_call_timeout=1" if index == 0 else "read_timeout=1"
+        return jobs.start([ROOT / "launch/elastic.sh", run], workers=0, **settings, **variables)
+
+    with reserved_port() as port, Jobs(tmp_path) as jobs:
+        jobs.finish()
+        assert node(0).wait(PATIENCE) == 0
+        late, of_the_next_job = node(1), node(1, RDZV_ID="next")
+        assert [late.wait(PATIENCE), of_the_next_job.wait(PATIENCE)] == [0, 1]
+    assert jobs.starts() == [(0, 1)]
+    assert capfd.readouterr().err.count("the job has finished") == 1
