@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --max-worker-restart=0
 
-.PHONY: demo dev test test-slow lint campaign simulate sweep bench
+.PHONY: demo dev test test-slow test-slurm lint campaign simulate sweep bench
 
 demo: $(VENV)/installed
 	$(BIN)/python launch/demo.py
@@ -19,6 +19,10 @@ test: $(VENV)/installed-dev
 # The tests that start torchrun, install the package or download a model.
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow $(ARGS)
+
+# Runs launch/slurm.sbatch on a private SLURM cluster. docs/launch.md says what it needs.
+test-slurm: $(VENV)/installed-dev
+	$(BIN)/python -m pytest tests/slurm/check_sbatch.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

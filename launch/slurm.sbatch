@@ -26,7 +26,8 @@ terminated=false
 trap 'terminated=true' TERM
 
 code=0
-srun --kill-on-bad-exit=0 --wait=0 \
+# Since SLURM 22.05, srun may not inherit --cpus-per-task.
+srun --kill-on-bad-exit=0 --wait=0 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
   dist-ckpt resume "$run" --allow-empty \
   --nnodes "$SLURM_JOB_NUM_NODES" \
   --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
