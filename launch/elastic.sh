@@ -3,7 +3,7 @@
 #
 #   RDZV_ENDPOINT=node0:29400 NNODES=1:4 NPROC_PER_NODE=8 launch/elastic.sh s3://bucket/run launch/train.py --steps 5000
 #
-# docs/spot.md lists the variables.
+# docs/launch.md lists the variables.
 set -euo pipefail
 
 if [ $# -lt 2 ]; then

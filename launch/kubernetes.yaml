@@ -1,5 +1,7 @@
-# An elastic job of one or two pods. Set the image (docker/Dockerfile builds one) and the run's location, then:
+# An elastic job of one or two pods. Set the run's location below, then:
 #
+#   docker build -f docker/Dockerfile -t dist-ckpt:local .
+#   kind load docker-image dist-ckpt:local    # on a real cluster, push it to a registry and set `image` below
 #   kubectl create secret generic checkpoint-store \
 #     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 #   kubectl apply -f launch/kubernetes.yaml
@@ -45,7 +47,8 @@ spec:
       terminationGracePeriodSeconds: 120
       containers:
         - name: trainer
-          image: dist-ckpt:latest
+          image: dist-ckpt:local
+          imagePullPolicy: IfNotPresent
           command: [launch/elastic.sh]
           args: [s3://bucket/gpt, launch/train.py, --steps=100000, --save-every=500]
           env:
@@ -55,6 +58,10 @@ spec:
               value: "1"
             - name: RDZV_ENDPOINT
               value: train-0.train:29400
+            - name: RDZV_ID # new for each Job, so that an earlier Job's end is never taken for this one's
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
             - name: NODE_INDEX
               valueFrom:
                 fieldRef:

@@ -1,5 +1,6 @@
 """list, inspect, verify, diff, prune and pin."""
 
+import io
 import os
 import pty
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from dist_ckpt import Best, Checkpointer
+from dist_ckpt.cli import main
 from tests.state.jobs import save
 from tests.support import s3
 from tests.support.commands import dist_ckpt
@@ -194,3 +196,12 @@ def test_commands_start_without_torch_and_show_progress_on_a_terminal(run, tmp_p
     assert process.returncode == 0, shown
     assert b"Verifying step 1" in shown and b"Copying step 1" in shown
     assert Path(tmp_path, "out", "model.safetensors").exists()
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    save_steps(tmp_path / "café", [1])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with pytest.raises(SystemExit) as ended:
+        main(["inspect", str(tmp_path / "café")])
+    assert ended.value.code == 0
+    assert rb"caf\xe9" in sys.stdout.buffer.getvalue()

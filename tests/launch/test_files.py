@@ -27,6 +27,11 @@ def needs(tool):
     return pytest.mark.skipif(not shutil.which(tool), reason=f"needs {tool}")
 
 
+def compose_services(**variables):
+    command = ["docker-compose", "-f", ROOT / "docker/compose.yaml", "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, env=os.environ | variables))["services"]
+
+
 @pytest.fixture
 def run_script(tmp_path):
     """Runs a launch script beside stand-ins that only take notes."""
@@ -94,14 +99,16 @@ def test_the_kubernetes_manifest_holds_together(plan_of):
     endpoint = f"{job['metadata']['name']}-0.{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
     assert f"--rdzv-endpoint={endpoint}" in plan["command"]
     assert int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < pod["spec"]["terminationGracePeriodSeconds"]
+    assert container["imagePullPolicy"] == "IfNotPresent"
+    (name,) = (entry["valueFrom"]["fieldRef"]["fieldPath"] for entry in container["env"] if entry["name"] == "RDZV_ID")
+    assert "controller-uid" in name
     preempted = job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]
     assert (preempted["containerName"], preempted["values"]) == (container["name"], [75])
 
 
 @needs("docker-compose")
 def test_the_compose_file_starts_two_nodes_that_meet(plan_of):
-    command = ["docker-compose", "-f", ROOT / "docker/compose.yaml", "config", "--format", "json"]
-    services = json.loads(subprocess.check_output(command))["services"]
+    services = compose_services()
     for name, is_host in (("node0", 1), ("node1", 0)):
         node = services[name]
         assert os.path.isfile(os.path.join(node["build"]["context"], node["build"]["dockerfile"]))
@@ -109,8 +116,16 @@ def test_the_compose_file_starts_two_nodes_that_meet(plan_of):
         assert plan["world_sizes"] == [2, 4]
         assert {"--rdzv-endpoint=node0:29400", f"--local-addr={name}"} <= set(plan["command"])
         assert f"--rdzv-conf=last_call_timeout=10,is_host={is_host}" in plan["command"]
-        assert node["environment"]["AWS_SECRET_ACCESS_KEY"] == services["s3"]["environment"]["MINIO_ROOT_PASSWORD"]
+        assert node["environment"]["AWS_SECRET_ACCESS_KEY"] == services["s3"]["environment"]["AWS_SECRET_ACCESS_KEY"]
     assert not any("ports" in service for service in services.values())
+
+
+@needs("docker-compose")
+def test_the_compose_file_takes_a_local_image():
+    services = compose_services(TRAINER_IMAGE="mine:1")
+    assert {(services[name]["image"], services[name]["pull_policy"]) for name in ("node0", "node1")} == {
+        ("mine:1", "never")
+    }
 
 
 def test_the_image_gets_the_files_that_it_copies():
