@@ -8,6 +8,7 @@ next thread to need one then hangs. So a call holds Ctrl-C back, and raises it a
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import os
@@ -16,7 +17,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -112,6 +113,7 @@ def _serve(inbox: queue.SimpleQueue[Any]) -> None:
     while True:
         function, future = inbox.get()
         if not future.set_running_or_notify_cancel():
+            _busy.pop(future, None)
             return
         try:
             outcome, finish = function(), future.set_result
@@ -140,6 +142,13 @@ def start(function: Callable[[], R]) -> Future[R]:
             _busy.pop(future, None)
         raise
     return future
+
+
+class LoopExecutor(ThreadPoolExecutor):
+    """For a driver's event loop. The standard one refuses work once the script has ended, when a save may not have."""
+
+    def submit(self, function: Callable[..., R], /, *arguments: Any, **keywords: Any) -> Future[R]:
+        return start(functools.partial(function, *arguments, **keywords))
 
 
 def join(since: float, timeout: float) -> None:

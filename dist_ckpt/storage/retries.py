@@ -30,7 +30,7 @@ class Contact:
 
     def __init__(self) -> None:
         self.has_worked = False
-        self.is_vouched_for = False  # another rank has reached it
+        self.is_vouched_for = False  # another rank has reached it, or it has reported trouble in its own words
         self._gave_up_at = self._warned_at = -math.inf
         self._gave_up_after = 0.0
 
@@ -45,6 +45,7 @@ class Contact:
         """The wait before the next try of a call, or None to give up."""
         if outlook is Outlook.FINAL:
             return None
+        self.is_vouched_for |= outlook is Outlook.PASSING
         now = time.monotonic()
         left = started + self._patience(outlook, started, deadline) - now
         if left > 0:

@@ -126,6 +126,11 @@ def test_a_wrong_endpoint_fails_when_the_run_is_opened(s3_location, proxy, fault
         Checkpointer(s3_location, tiny_state(), storage_options=proxy.options)
 
 
+def test_a_store_that_throttles_when_the_run_is_opened_is_waited_for(s3_location, proxy):
+    rules = [proxy.add(503, "", 100), proxy.add("reset", "", 100)]
+    assert open_store(s3_location, proxy.options).names() == [] and [rule.hits for rule in rules] == [100, 100]
+
+
 @needs_minio
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -154,7 +159,7 @@ def test_rotated_credentials_are_read_again(s3_location, proxy, tmp_path, monkey
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     issue("old-key")
     proxy.add("accept the key", times=ALWAYS)
-    with Checkpointer(s3_location, tiny_state(), storage_options=proxy.options) as ckpt:
+    with Checkpointer(s3_location, tiny_state(2), storage_options=proxy.options) as ckpt:
         ckpt.save(1)
         proxy.heal()
         refused, accepted = proxy.add(refusal, "", ALWAYS, key="old-key"), proxy.add("accept the key", times=ALWAYS)
@@ -239,16 +244,16 @@ def versioned(s3_endpoint, request):
 
 def test_cost_does_not_grow_in_a_versioned_bucket(versioned, proxy):
     def requests_after(steps):
-        save_steps(versioned, steps, keep_last=2, keep_every=7, best=None)
+        keep = {"keep_last": 2, "keep_every": 1000}
+        save_steps(versioned, steps, **keep)
         proxy.requests.clear()
-        save_steps(versioned, [steps[-1] + 1, steps[-1] + 2], keep_last=2, keep_every=7, storage_options=proxy.options)
+        save_steps(versioned, [steps[-1] + 1, steps[-1] + 2], storage_options=proxy.options, **keep)
         address = f"endpoint_url={proxy.options['endpoint_url']}"
         assert dist_ckpt("list", versioned, "--storage-option", address).code == 0
         return len(proxy.requests)
 
-    young = requests_after([7 * number + 1 for number in range(10)] + [70, 71])
-    assert requests_after([7 * number + 1 for number in range(11, 40)]) <= young
-    assert committed_steps(versioned) == [70, 275, 276]
+    assert requests_after(range(1000, 1012)) == requests_after(range(1014, 1040))
+    assert committed_steps(versioned) == [1000, 1040, 1041]
 
 
 def test_the_listing_without_deleted_folders_skips_through_large_ones(versioned, proxy, small_pages):
