@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch.distributed as dist
 
+from dist_ckpt import RankLostError
 from launch import demo, train
 from tests.launch.watching import ROOT
 from tests.support.ranks import RankGroup, run_ranks
@@ -82,7 +83,8 @@ def test_train_py_gives_up_on_a_silent_rank_after_its_timeout(tmp_path):
         dist.destroy_process_group()
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         options = ["--timeout=5", "--batch=2", "--width=8", "--layers=1", f"--location={tmp_path}"]
-        with pytest.raises(RuntimeError, match="Timed out waiting 5000ms"):
+        # The silence is met in the next training step, or else in the vote of maybe_save.
+        with pytest.raises((RuntimeError, RankLostError), match=r"Timed out waiting 5000ms|timeout of 5 s"):
             train.train(train.parse_arguments(options), observe)
 
     with reserved_port() as port, RankGroup(2, job, port) as ranks:

@@ -109,22 +109,27 @@ def test_the_manifest_goes_first_and_a_failed_deletion_is_tried_again(run, monke
     assert [entry.id.step for entry in entries(run)] == [3]
 
 
-@pytest.mark.parametrize("method", ["read", "read_into"])
-def test_a_reader_that_retention_overtakes_lists_again(run, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("method", "is_local", "step"), [("read", True, 2), ("read_into", False, 2), ("read_into", True, 1)]
+)
+def test_a_reader_that_retention_overtakes_lists_again_unless_it_holds_the_files(
+    run, monkeypatch, method, is_local, step
+):
+    monkeypatch.setattr(LocalStore, "is_local", lambda store: is_local)
     read, state = getattr(LocalStore, method), tiny_state(1)
     with Checkpointer(run, state, keep_last=1) as writer:
         writer.save(1)
 
         def late(store, path, *args):
             if path.startswith("rank-"):
-                monkeypatch.undo()
+                monkeypatch.setattr(LocalStore, method, read)
                 state["weights"].fill_(2)
                 writer.save(2)
             return read(store, path, *args)
 
         monkeypatch.setattr(LocalStore, method, late)
         restored = restore_tiny(run)
-    assert (restored.step, restored.skipped) == (2, [])
+    assert (restored.step, restored.skipped) == (step, [])
 
 
 def test_a_checkpoint_that_is_being_copied_stays(run):

@@ -67,14 +67,20 @@ def out_of_reach(folder):
 
 
 def missed_backup(run):
-    backup = f"{run}-backup"
+    backup, settled = f"{run}-backup", threading.Event()
+
+    def on_event(event):
+        if (event.kind, event.step) in (("backup_failed", 200), ("deleted", 9000)):
+            settled.set()
+
     train(run, [100], backup_to=backup)
     train(f"{run}-other", [9000], backup_to=backup)
     with out_of_reach(backup):
-        job = NamedJob(run, backup_to=backup, backup_keep_last=1, backup_timeout=0.1)
+        job = NamedJob(run, backup_to=backup, backup_keep_last=1, backup_timeout=0.1, on_event=on_event)
         job.resume()
     with job:
         job.train([200])
+        assert settled.wait(30)
     assert 9000 in committed_steps(backup)
 
 
