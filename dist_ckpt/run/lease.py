@@ -17,6 +17,7 @@ from dist_ckpt.run.branch import Branch
 from dist_ckpt.run.generations import check_fence, fenced, highest_generation, raise_fence, stake
 from dist_ckpt.run.places import require_two_places
 from dist_ckpt.storage import Store
+from dist_ckpt.storage.local import LocalStore
 
 _BACKUP_FENCE_SECONDS = 2.0  # the most that a backup may hold up a commit
 _BACKUP_REST_SECONDS = 30.0  # after it did not answer
@@ -79,8 +80,9 @@ class Lease:
         if not self._is_guarded:
             log.warning(
                 "%s ignores create-if-absent, so two jobs that start at the same moment may both write to this run "
-                "and damage each other's checkpoints. Make sure that only one does.",
+                "and damage each other's checkpoints. Make sure that only one does.%s",
                 run.url,
+                f" Its filesystem has no hard links. {run.advice()}" if isinstance(run, LocalStore) else "",
             )
 
     def join_earlier_run(self) -> None:

@@ -7,15 +7,16 @@ import errno
 import fcntl
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Sequence
 
 from dist_ckpt.storage.base import fill
 from dist_ckpt.storage.buffers import copy_bytes, round_up
+from dist_ckpt.storage.mount_errors import FULL
 
 SECTOR = 4096
-UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _MAX_BUFFERS_PER_READ = 1024  # IOV_MAX
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def is_cached(fd: int, offset: int, size: int) -> bool:
@@ -32,6 +33,11 @@ def is_cached(fd: int, offset: int, size: int) -> bool:
     except (OSError, ValueError):
         return True
     return 2 * resident.raw.count(0) < len(resident)
+
+
+def read_all(fd: int, size: int) -> bytes:
+    """`size` is a guess, since a mount may have cached it. Python's `readall` would take EAGAIN for the file's end."""
+    return b"".join(iter(lambda: os.read(fd, max(size, 16 * SECTOR)), b""))
 
 
 def read_through(fd: int, offset: int, buffers: Sequence[memoryview], aligned: memoryview) -> None:
@@ -90,14 +96,7 @@ def write_all(fd: int, data: memoryview) -> None:
 
 def write_through(fd: int, parts: Iterable[memoryview], size: int, buffer: memoryview) -> None:
     """Write with direct I/O, which needs aligned memory and whole sectors."""
-    # Only after O_DIRECT is set: where the filesystem cannot preallocate, glibc writes to every block instead,
-    # and with O_DIRECT that fails at once.
-    if _set_direct(fd, True):
-        try:
-            os.posix_fallocate(fd, 0, round_up(size, SECTOR))
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
+    is_reserved = _set_direct(fd, True) and _reserve(fd, round_up(size, SECTOR))
     used = 0
     for part in parts:
         while part:
@@ -107,5 +106,20 @@ def write_through(fd: int, parts: Iterable[memoryview], size: int, buffer: memor
             if used == len(buffer):
                 write_all(fd, buffer)
                 used = 0
-    write_all(fd, buffer[: round_up(used, SECTOR)])
-    os.ftruncate(fd, size)
+    if is_reserved:
+        write_all(fd, buffer[: round_up(used, SECTOR)])
+        os.ftruncate(fd, size)
+    else:  # a mount that streams the file to a bucket cannot shorten it
+        whole = used - used % SECTOR
+        write_all(fd, buffer[:whole])
+        _set_direct(fd, False)
+        write_all(fd, buffer[whole:used])
+
+
+def _reserve(fd: int, size: int) -> bool:
+    """Preallocate where the filesystem can. Where it cannot, `os.posix_fallocate` would write to every block."""
+    if sys.platform == "linux" and _libc.fallocate(fd, 0, ctypes.c_long(0), ctypes.c_long(size)) == 0:
+        return True
+    if sys.platform == "linux" and (code := ctypes.get_errno()) in FULL:
+        raise OSError(code, os.strerror(code))
+    return False  # any other trouble shows in the writes

@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import errno
+import functools
 import os
 import re
 import secrets
+import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from dist_ckpt.storage import file_io, mounts
+from dist_ckpt.errors import StorageError
+from dist_ckpt.storage import file_calls, file_io, mount_errors, mounts
 from dist_ckpt.storage.base import Store, list_twice
 from dist_ckpt.storage.buffers import MIB, BufferPool
 from dist_ckpt.storage.open_files import OpenFiles
+from dist_ckpt.storage.replay import Replay
+from dist_ckpt.storage.retries import Outlook
+from dist_ckpt.storage.trial import Trial
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,6 +28,8 @@ R = TypeVar("R")
 _BATCH = 32
 _DIRECT_FROM = MIB
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
+# What NFS, FUSE and SMB call a deleted file for as long as some process has it open.
+_DELETED = re.compile(r"\.(nfs|fuse_hidden|smbdelete|__smb)[0-9A-Fa-f.]{4,}")
 
 
 def final_name(name: str) -> str:
@@ -31,15 +39,25 @@ def final_name(name: str) -> str:
 
 
 class LocalStore(Store):
-    """Files appear whole or not at all: each is written beside its target, flushed, then renamed or linked."""
+    """Files appear whole or not at all: each is written beside its target, flushed, then renamed or linked.
+
+    On a network mount any call may fail before or after it has taken effect, so each try must be safe to repeat.
+    """
 
     def __init__(self, root: str, deadline: float) -> None:
         super().__init__("", root, deadline)
         self._aligned = BufferPool(8 * MIB + 2 * file_io.SECTOR)
         self._held: Mapping[str, int] = {}  # descriptors, by full path
+        self._watch = mounts.MountWatch(root)
+        self._trial = Trial()
+        self._lingering: set[str] = set()  # folders that only deleted files have kept from going
 
     def is_local(self) -> bool:
         return self._bounded("read", "", lambda: mounts.is_own_disk(self.root))
+
+    def advice(self) -> str:
+        """What to use in place of this folder, if its mount falls short."""
+        return self._bounded("read", "", lambda: mounts.Mount.of(self.root).advice(self.root))
 
     @contextlib.contextmanager
     def holding(self, paths: Collection[str]) -> Iterator[Store]:
@@ -51,25 +69,21 @@ class LocalStore(Store):
             yield view
 
     def names(self, path: str = "") -> list[str]:
-        return self._bounded("list", path, lambda: list_twice(lambda: os.listdir(self._full(path)), []))
+        return self._bounded("list", path, lambda: _names(self._full(path)))
 
     def sizes(self, path: str = "") -> dict[str, int]:
         def call() -> dict[str, int]:
-            found = {}
-            with os.scandir(self._full(path)) as entries:
-                for entry in entries:
-                    with contextlib.suppress(FileNotFoundError):
-                        if entry.is_file():
-                            found[entry.name] = entry.stat().st_size
-            return found
+            folder = self._full(path)
+            found = {name: file_calls.status(os.path.join(folder, name)) for name in _names(folder)}
+            return {name: one.st_size for name, one in found.items() if one and stat.S_ISREG(one.st_mode)}
 
-        return self._bounded("list", path, lambda: list_twice(call, {}))
+        return self._bounded("list", path, call)
 
     def read(self, path: str, limit: int) -> bytes:
         def call() -> bytes:
-            with _open_to_read(self._full(path)) as fd, open(fd, "rb", buffering=0, closefd=False) as file:
-                self._check_size(path, os.fstat(fd).st_size, limit)
-                return file.readall()
+            with file_calls.reading(self._full(path)) as fd:
+                self._check_size(path, size := os.fstat(fd).st_size, limit)
+                return file_io.read_all(fd, size)
 
         return self._bounded("read", path, call)
 
@@ -91,22 +105,43 @@ class LocalStore(Store):
                     file_io.read_through(fd, offset, buffers, buffer)
             return os.fstat(fd).st_size
 
+        held = [fd] if (fd := self._held.get(self._full(path))) is not None else []
+
         def call() -> int:
-            if (held := self._held.get(self._full(path))) is not None:
-                return read(held)
-            with _open_to_read(self._full(path)) as fd:
+            if held:
+                return read(held.pop())  # a descriptor that has gone stale stays so
+            with file_calls.reading(self._full(path)) as fd:
                 return read(fd)
 
         return self._bounded("read", path, call)
 
     def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
+        target, replay = self._full(path), Replay(parts, size, self.url_of(path))
+
         def call() -> None:
-            with self._temporary(path, parts, size) as temporary:
-                os.replace(temporary, self._full(path))
+            with self._temporary(path, replay, size) as temporary:
+                try:
+                    os.replace(temporary, target)
+                except FileNotFoundError:  # also the answer to a rename that was sent twice
+                    with file_calls.reading(target) as fd:
+                        if not replay.matches(iter(lambda: os.read(fd, MIB), b"")):
+                            raise
+
+        self._bounded("write", path, call)
+
+    def move(self, source: str, path: str) -> None:
+        """Rename a file that nobody else moves or deletes."""
+
+        def call() -> None:
+            try:
+                os.replace(self._full(source), self._full(path))
+            except FileNotFoundError:
+                os.stat(self._full(path))  # an earlier try has done it
 
         self._bounded("write", path, call)
 
     def _create(self, path: str, data: bytes) -> bool:
+        """A link or rename that was sent twice reports a failure, which `create` settles by reading back."""
         target = self._full(path)
 
         def call() -> bool:
@@ -116,10 +151,10 @@ class LocalStore(Store):
                 except FileExistsError:
                     return False
                 except OSError as error:
-                    if error.errno not in file_io.UNSUPPORTED | {errno.EPERM}:
+                    if error.errno not in mount_errors.REFUSED:
                         raise
                     # No hard links here. The file is still whole, but two racing jobs can both win.
-                    if os.path.lexists(target):
+                    if file_calls.status(target, follow=False):
                         return False
                     os.replace(temporary, target)
             return True
@@ -128,53 +163,132 @@ class LocalStore(Store):
 
     def honours_create(self, path: str, data: bytes) -> bool:
         def call() -> bool:
-            probe = _beside(self._full(path))
-            try:
-                os.link(self._full(path), probe)
-            except OSError:
-                return False
-            os.unlink(probe)
+            with self._spare_name(path) as probe:
+                try:
+                    os.link(self._full(path), probe)
+                except OSError as error:
+                    if self._outlook(error) is not Outlook.FINAL:
+                        raise
+                    return error.errno == errno.EEXIST  # the name is new, so the link was sent twice
             return True
 
         return self._bounded("create", path, call)
 
     def sync(self, path: str = "") -> None:
-        self._bounded("flush", path, lambda: _sync_folder(self._full(path)))
+        self._flush("flush", path, self._full(path))
 
     def delete(self, path: str) -> None:
-        self._bounded("delete", path, lambda: _unlink(self._full(path)))
+        self._bounded("delete", path, lambda: file_calls.unlink(self._full(path)))
 
     def remove_folder(self, path: str) -> None:
         def call() -> None:
-            with contextlib.suppress(OSError):
-                os.rmdir(self._full(path))
+            for folder in (*self._lingering.copy(), self._full(path)):
+                if self._remove_empty(folder) == errno.ENOTEMPTY and not _names(folder):
+                    self._lingering.add(folder)
+                else:
+                    self._lingering.discard(folder)
 
         self._bounded("delete", path, call)
 
     def remove_link(self, path: str) -> bool:
-        is_link = self._bounded("delete", path, lambda: os.path.islink(self._full(path)))
+        found = self._bounded("delete", path, lambda: file_calls.status(self._full(path), follow=False))
+        is_link = found is not None and stat.S_ISLNK(found.st_mode)
         if is_link:
             self.delete(path)
         return is_link
 
+    def prepare(self, path: str, advice: str = "") -> None:
+        """Make the folder of a file that is to be written. The first time, refuse a mount that cannot commit."""
+        target = self._full(path)
+        made: list[str] = []
+
+        def find_flaw() -> str:
+            # Mountpoint gets no trial, since by default it would not let the trial's file be deleted.
+            if not self._trial.is_passed and mounts.Mount.of(self.root).is_mountpoint_for_s3:
+                return "is Mountpoint for Amazon S3, which has no hard links and as a rule cannot rename a file"
+            self._make_folders(path, os.path.dirname(target), made)
+            return "" if self._trial.is_passed else self._trial.run(_beside(target), _beside(target))
+
+        if flaw := self._bounded("write", path, find_flaw):
+            for folder in reversed(made):
+                self._bounded("write", path, functools.partial(self._remove_empty, folder))
+            raise StorageError(f"Cannot write to {self.url} safely: its filesystem {flaw}. {advice or self.advice()}")
+
+    def _bounded(self, verb: str, path: str, call: Callable[[], R]) -> R:
+        def attached() -> R:
+            self._watch.require_attached()
+            try:
+                return call()
+            finally:
+                self._watch.require_attached()
+
+        return super()._bounded(verb, path, attached)
+
+    def _outlook(self, error: Exception) -> Outlook:
+        return mount_errors.outlook(error, self.root)
+
+    def _explain(self, verb: str, path: str, error: Exception) -> StorageError:
+        failure = super()._explain(verb, path, error)
+        if getattr(error, "errno", None) in (errno.ESTALE, errno.ENOTCONN):
+            failure.args = (f"{failure} If this lasts, the filesystem must be mounted again.",)
+        return failure
+
     @contextlib.contextmanager
     def _temporary(self, path: str, parts: Iterable[memoryview], size: int) -> Iterator[str]:
-        temporary = _beside(self._full(path))
-        _make_folders(os.path.dirname(temporary))
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            try:
+        """Each try has a new file: after a failed flush or close, nothing is known of what the old one holds."""
+        self.prepare(path)
+        with self._spare_name(path) as temporary:
+            with file_calls.creating(temporary) as fd:
                 if size >= _DIRECT_FROM:
                     with self._aligned.borrow() as buffer:
                         file_io.write_through(fd, parts, size, buffer)
                 else:
-                    file_io.write_all(fd, memoryview(b"".join(parts)))
+                    file_io.write_all(fd, memoryview(b"".join(map(bytes, parts))))
                 os.fsync(fd)
-            finally:
-                os.close(fd)
             yield temporary
+
+    @contextlib.contextmanager
+    def _spare_name(self, path: str) -> Iterator[str]:
+        """A new name beside a file. What cannot be removed from there afterwards goes when its checkpoint does."""
+        spare = _beside(self._full(path))
+        try:
+            yield spare
         finally:
-            _unlink(temporary)
+            with contextlib.suppress(StorageError):
+                self._bounded("delete", path, lambda: file_calls.unlink(spare))
+
+    def _make_folders(self, path: str, folder: str, made: list[str]) -> None:
+        """Each step is retried by itself, since a fresh start would find the folder and not flush its name."""
+        if file_calls.status(folder):
+            return
+        self._make_folders(path, os.path.dirname(folder), made)
+        self._bounded("write", path, lambda: file_calls.make_folder(folder))
+        made.append(folder)
+        self._flush("write", path, os.path.dirname(folder))
+
+    def _flush(self, verb: str, path: str, folder: str) -> None:
+        def call() -> None:
+            with file_calls.reading(folder) as fd:
+                try:
+                    os.fsync(fd)
+                except OSError as error:
+                    if error.errno in mount_errors.NOT_NOW:
+                        raise
+                    # Names may have been lost, and a second flush would succeed with nothing done.
+                    if error.errno not in mount_errors.UNSUPPORTED:
+                        raise self._explain(verb, path, error) from error
+
+        self._bounded(verb, path, call)
+
+    def _remove_empty(self, folder: str) -> int | None:
+        """Returns the error number that says why it is still there, if it is."""
+        try:
+            os.rmdir(folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY and self._outlook(error) is not Outlook.FINAL:  # a mount point stays busy
+                raise
+            return error.errno
+        return None
 
 
 def _beside(target: str) -> str:
@@ -182,39 +296,5 @@ def _beside(target: str) -> str:
     return os.path.join(folder, f".{name}.{secrets.token_hex(6)}.tmp")
 
 
-def _unlink(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-@contextlib.contextmanager
-def _open_to_read(path: str) -> Iterator[int]:
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except NotADirectoryError as error:
-        raise FileNotFoundError(path) from error
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def _sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno not in file_io.UNSUPPORTED:
-            raise
-    finally:
-        os.close(fd)
-
-
-def _make_folders(path: str) -> None:
-    if os.path.isdir(path):
-        return
-    parent = os.path.dirname(path)
-    _make_folders(parent)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path)
-    _sync_folder(parent)
+def _names(folder: str) -> list[str]:
+    return [name for name in list_twice(lambda: os.listdir(folder), []) if not _DELETED.fullmatch(name)]

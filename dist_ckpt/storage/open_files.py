@@ -29,6 +29,7 @@ class OpenFiles:
 
     def close(self) -> None:
         while self.descriptors:
-            os.close(self.descriptors.popitem()[1])
+            with contextlib.suppress(OSError):
+                os.close(self.descriptors.popitem()[1])
         if self._limits:
             resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)

@@ -28,6 +28,7 @@ class Destination:
     def __init__(self, folder: Path, pattern: str, entry_points: Sequence[str], *, overwrite: bool) -> None:
         self._folder, self._pattern, self._entry_points, self._overwrite = folder, pattern, entry_points, overwrite
         self.files: dict[Path, int] = {}
+        self._store = LocalStore(str(folder), 600)
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file, and a folder is needed there. Choose another path.")
         if (folder / MANIFEST).exists() and (folder / receipt_name(0)).exists():
@@ -39,7 +40,7 @@ class Destination:
         """Yields an empty folder. What the block writes there is moved into place if it succeeds."""
         created = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._store.prepare("export", advice="Export to a local disk, and copy the result there.")
             stage = Path(tempfile.mkdtemp(prefix=".export-", suffix=".tmp", dir=self._folder))
             try:
                 yield stage
@@ -54,8 +55,7 @@ class Destination:
                     folder.rmdir()  # only if the export failed, and left it empty
 
     def _earlier(self) -> list[str]:
-        names = os.listdir(self._folder) if self._folder.is_dir() else []
-        earlier = sorted(name for name in names if re.fullmatch(self._pattern, name))
+        earlier = sorted(name for name in self._store.names() if re.fullmatch(self._pattern, name))
         for path in (self._folder / name for name in earlier):
             if path.is_dir():
                 raise UsageError(f"{path} is a folder, and a file is to be written there. Choose another path.")
@@ -64,17 +64,21 @@ class Destination:
         return earlier
 
     def _publish(self, stage: Path) -> None:
-        names = sorted(os.listdir(stage), key=lambda name: (name in self._entry_points, name))
+        store = self._store
+        sizes = store.sizes(stage.name)
+        names = sorted(sizes, key=lambda name: (name in self._entry_points, name))
+        if not names:
+            raise StorageError(f"{stage} was deleted while the export was written there.")
         for name in names:
             with open(stage / name, "rb") as file:
                 os.fsync(file.fileno())
-        store, earlier = LocalStore(str(self._folder), 600), self._earlier()
+        earlier = self._earlier()
         if earlier != names or len(names) > 1:
             # The entry point goes first and comes last, so that old and new files are never read together.
             for name in sorted(earlier, key=lambda name: name not in self._entry_points):
-                (self._folder / name).unlink()
+                store.delete(name)
                 store.sync()
         for name in names:
-            self.files[self._folder / name] = (stage / name).stat().st_size
-            os.replace(stage / name, self._folder / name)
+            self.files[self._folder / name] = sizes[name]
+            store.move(f"{stage.name}/{name}", name)
             store.sync()
