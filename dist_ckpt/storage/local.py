@@ -297,4 +297,5 @@ def _beside(target: str) -> str:
 
 
 def _names(folder: str) -> list[str]:
-    return [name for name in list_twice(lambda: os.listdir(folder), []) if not _DELETED.fullmatch(name)]
+    names: list[str] = list_twice(lambda: os.listdir(folder), [])
+    return [name for name in names if not _DELETED.fullmatch(name)]

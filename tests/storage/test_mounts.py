@@ -226,7 +226,7 @@ def test_a_mount_without_rename_is_refused_at_the_first_step(run, tmp_path, call
     calls.fail(lambda name, args: name in ("replace", "link") and code)
     with Checkpointer(run, tiny_state(), every_steps=1000) as ckpt:
         assert ckpt.restore() is None
-        with pytest.raises(StorageError, match="refuses to rename a file.*s3://BUCKET/"):
+        with pytest.raises(StorageError, match=r"refuses to rename a file.*s3://BUCKET/"):
             ckpt.maybe_save(1)
     assert tree(tmp_path) == []
 
