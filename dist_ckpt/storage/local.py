@@ -218,9 +218,12 @@ class LocalStore(Store):
         def attached() -> R:
             self._watch.require_attached()
             try:
-                return call()
-            finally:
+                result = call()
+            except OSError:  # not the library's errors: those are final, as that of a failed flush must be
                 self._watch.require_attached()
+                raise
+            self._watch.require_attached()
+            return result
 
         return super()._bounded(verb, path, attached)
 

@@ -87,9 +87,12 @@ class Mount(NamedTuple):
         below = PurePosixPath(self.shown, os.path.relpath(os.path.realpath(path), self.point)).parts[1:]
         scheme, _, placeholder = _BUCKETS.get(self.program, "s3://BUCKET").partition("://")
         url = "/".join([f"{scheme}://{self._bucket() or placeholder}", *below])
-        if self.program not in _BUCKETS or self.program == "rclone":
-            return f"If {self.point} shows a bucket, use its URL instead, such as {url} (or gs:// or az://)."
-        return f"Use {url} instead, with the prefix after the bucket's name if the mount was given one."
+        guess = f"If {self.point} shows a bucket, use its URL instead, such as {url} (or gs:// or az://)."
+        if self.program == "rclone":
+            return f"With a write cache, rclone uploads a checkpoint only some time after its commit. {guess}"
+        if self.program not in _BUCKETS:
+            return guess
+        return f"Use {url} instead. If only a folder of the bucket is mounted, check that the URL includes it."
 
     def _bucket(self) -> str:
         if self.program not in _BUCKETS or self.source in (*_BUCKETS, "/dev/fuse"):

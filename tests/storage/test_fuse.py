@@ -108,6 +108,13 @@ def test_a_restart_of_the_mount_is_waited_for_and_nothing_is_written_beneath_it(
     assert "old" in listing.result() and (fuse.backing / "run/new").read_bytes() == DATA
 
 
+def test_a_flush_that_the_end_of_the_mount_cut_off_is_not_repeated(fuse, monkeypatch):
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: fuse.crash() or fsync(fd))
+    with pytest.raises(StorageError, match=r"not connected\. If this lasts, the filesystem must be mounted again\.$"):
+        open_store(fuse.point, deadline=30).sync()
+
+
 def test_mountpoint_is_refused_with_the_url_and_can_still_be_read(mounted, tmp_path):
     fuse = mounted(fsname="mountpoint-s3")
     for call, code in (("rename", errno.ENOSYS), ("link", errno.ENOSYS), ("unlink", errno.EPERM)):

@@ -13,6 +13,7 @@ import torch
 
 from dist_ckpt import Checkpointer, StorageError
 from dist_ckpt.errors import MissingFileError
+from dist_ckpt.sources.verify import verify
 from dist_ckpt.storage import file_io, local, mounts, open_store, retries
 from tests.support.commands import dist_ckpt
 from tests.support.runs import committed_steps, entries, folder_of, restore_tiny, save_steps, tiny_state
@@ -66,7 +67,7 @@ def test_any_one_call_of_a_job_may_find_a_stale_handle(run, tmp_path, calls, mon
             break
         failed.update(where := calls.failed)
         calls.fail(lambda name, args: None)
-        assert tree(run) == expected and dist_ckpt("verify", run).code == 0, (number, where)
+        assert tree(run) == expected and not verify(entries(run)[0].open(), read_data=True), (number, where)
     assert failed >= set(CALLS) - {"ftruncate"}
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
