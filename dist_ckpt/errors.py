@@ -181,9 +181,9 @@ class StorageError(CheckpointError):
     """The filesystem or object store refused a request, or did not answer in time.
 
     Common causes are a full disk, missing permissions, and a wrong bucket, endpoint or credential. Requests to an
-    object store have already been retried where that could help. A failed save leaves the earlier checkpoints as
-    they were, and the job may save again. The failure of a background save is raised by the next call to the
-    `Checkpointer`, or on leaving its `with` block.
+    object store or a network mount have already been retried where that could help. A failed save leaves the earlier
+    checkpoints as they were, and the job may save again. The failure of a background save is raised by the next call
+    to the `Checkpointer`, or on leaving its `with` block.
 
     Example:
         try:

@@ -104,7 +104,10 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
-        """Write a file of `size` bytes. It is durable once `sync` has returned for its folder."""
+        """Write a file of `size` bytes, from parts that must stay unchanged until the call returns.
+
+        The file is durable once `sync` has returned for its folder.
+        """
 
     @abstractmethod
     def delete(self, path: str) -> None:
