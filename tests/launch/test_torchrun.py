@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from dist_ckpt.storage import open_store
 from tests.launch.job import SAVE_EVERY
 from tests.launch.watching import PATIENCE, ROOT, Jobs, send
 from tests.support.ranks import run_ranks
@@ -82,6 +83,7 @@ def test_two_agents_lose_a_node_and_take_one_back(tmp_path, s3_location):
         jobs.finish()
         assert [first.wait(PATIENCE), replacement.wait(PATIENCE)] == [0, 0]
 
+    assert len(open_store(s3_location).names("finished")) == 1
     starts = jobs.starts()[-3:]  # on a slow machine the first node may have begun alone
     assert [size for _, size in starts] == [2, 1, 2]
     assert starts[0][0] < starts[1][0] < starts[2][0]
