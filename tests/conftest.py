@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import sys
+import uuid
 
 import botocore.loaders
 import pytest
@@ -13,7 +14,7 @@ from dist_ckpt.launcher.plan import find_start
 from dist_ckpt.run.run import Run
 from dist_ckpt.schedule.signals import SignalWatch
 from dist_ckpt.storage import open_store
-from tests.support import s3
+from tests.support import emulators, s3
 from tests.support.disks import Disks
 
 settings.register_profile(
@@ -75,6 +76,44 @@ def s3_endpoint():
 @pytest.fixture
 def s3_location(s3_endpoint):
     return s3.new_s3_location()
+
+
+@pytest.fixture(scope="session")
+def gcs_endpoint():
+    with emulators.gcs_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def azure_endpoint():
+    with emulators.azure_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def gcs_location(gcs_endpoint):
+    return f"gs://bucket/{uuid.uuid4().hex}/run"
+
+
+@pytest.fixture
+def azure_location(azure_endpoint):
+    return f"az://bucket/{uuid.uuid4().hex}/run"
+
+
+@pytest.fixture
+def sftp_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # paramiko would offer the developer's own keys
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    emulators.require("paramiko", importlib.util.find_spec("paramiko"))
+    from tests.support.sftp import SftpServer
+
+    with SftpServer(tmp_path / "sftp") as server:
+        yield server
+
+
+@pytest.fixture
+def sftp_location(sftp_server):
+    return f"{sftp_server.url}/run"
 
 
 @pytest.fixture

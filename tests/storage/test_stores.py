@@ -21,21 +21,28 @@ from tests.support.runs import committed_steps, restore_tiny, save_steps
 DATA = random.Random(0).randbytes(9 * 2**20 + 123)
 
 
-@pytest.fixture(params=["disk", "s3", "fsspec"])
-def anywhere(request):
+# A worker starts an emulator once, so the tests that need one stay together.
+CLOUDS = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("gcs", "azure")]
+SLOW_SFTP = pytest.param("sftp", marks=pytest.mark.slow)
+
+
+def new_location(request):
     if request.param == "fsspec":
         return f"memory://{uuid.uuid4().hex}/run"
-    return request.getfixturevalue("run" if request.param == "disk" else "s3_location")
+    return request.getfixturevalue("run" if request.param == "disk" else f"{request.param}_location")
 
 
-@pytest.fixture(params=["disk", "s3", "fsspec", "simulated disk", "simulated bucket"])
+@pytest.fixture(params=["disk", "s3", *CLOUDS, "sftp", "fsspec"])
+def anywhere(request):
+    return new_location(request)
+
+
+@pytest.fixture(params=["disk", "s3", *CLOUDS, SLOW_SFTP, "fsspec", "simulated disk", "simulated bucket"])
 def open_any(request):
     """Opens one empty store, as often as it is called."""
     if request.param.startswith("simulated"):
         return functools.partial(MemoryStore, Disk("disk", posix=request.param.endswith("disk")), "disk/run")
-    if request.param == "fsspec":
-        return functools.partial(open_store, f"memory://{uuid.uuid4().hex}/run")
-    return functools.partial(open_store, request.getfixturevalue("run" if request.param == "disk" else "s3_location"))
+    return functools.partial(open_store, new_location(request))
 
 
 def read_range(store, offset, *sizes):
@@ -68,14 +75,16 @@ def test_create_never_overwrites(open_any):
     assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [
         False
     ] * 3
-    assert store.read("a/file", 99) == b"first" and store.honours_create("a/file", b"first")
+    assert store.read("a/file", 99) == b"first"
+    assert store.honours_create("a/file", b"first") != store.url.startswith("sftp")
     assert store.names("a") == ["file"]
 
 
-def test_a_race_to_create_has_one_winner(location):
-    if location.startswith("s3") and s3.SERVER == "moto":
+@pytest.mark.parametrize("anywhere", ["disk", "s3", *CLOUDS, "fsspec"], indirect=True)
+def test_a_race_to_create_has_one_winner(anywhere):
+    if anywhere.startswith("s3") and s3.SERVER == "moto":
         pytest.skip("moto's create is not atomic")
-    store = open_store(location)
+    store = open_store(anywhere)
     for name in map(str, range(10)):
         won = map_parallel(lambda number: store.create(name, b"%d" % number), range(6), 6)  # noqa: B023
         assert won.count(True) == 1 and store.read(name, 9) == b"%d" % won.index(True)

@@ -1,0 +1,199 @@
+"""Google Cloud Storage, through its JSON API and gcsfs's session."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+from gcsfs.core import GCSFileSystem
+
+from dist_ckpt.errors import UsageError
+from dist_ckpt.storage.buffers import MIB
+from dist_ckpt.storage.clouds.store import CloudStore, Progress, Refusal, StrangeReply, pieces
+from dist_ckpt.storage.driven import DriverError
+from dist_ckpt.storage.urls import Url
+
+_PASSING_REASON = re.compile("RateLimit|backendError|internalError", re.IGNORECASE)
+_LISTED_FIELDS = "kind,nextPageToken,prefixes,items(name,size)"
+
+
+class _Reply(NamedTuple):
+    headers: Mapping[str, str]
+    body: bytes
+
+    def resource(self, kind: str) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            if isinstance(found := json.loads(self.body), dict) and found.get("kind") == kind:
+                return found
+        raise StrangeReply
+
+
+class GcsStore(CloudStore[Any]):
+    def __init__(self, url: Url, options: Mapping[str, Any], deadline: float) -> None:
+        if not url.authority:  # gcsfs accepts a third slash
+            bucket, slash, path = url.path.lstrip("/").partition("/")
+            url = dataclasses.replace(url, authority=bucket, path=slash + path)
+        if not re.fullmatch(r"[\w.-]+", url.authority):
+            raise UsageError(
+                "A GCS location starts with a bucket's name: gs://bucket/run. "
+                "The server's address and the credentials go in the storage options endpoint_url and token."
+            )
+        super().__init__(url, options, deadline)
+
+    def _connect(self) -> Any:
+        # This is not the package's default class, which opens a gRPC channel and asks for the bucket's metadata.
+        return GCSFileSystem(**{**self._options.get(self._url.protocol, {}), **self._options})
+
+    def _list(self, client: Any, prefix: str) -> Iterator[tuple[str, int | None]]:
+        for page in self._pages(client, prefix=prefix, delimiter="/"):
+            yield from ((folder, None) for folder in page.get("prefixes", ()))
+            yield from ((item["name"], int(item["size"])) for item in page.get("items", ()))
+
+    def _get(self, client: Any, key: str, offset: int, length: int, limit: float) -> tuple[int, bytes]:
+        span = {"Range": f"bytes={offset}-{offset + length - 1}"}
+        with self._telling_absence(client, key):
+            try:
+                reply = self._send(client, "GET", self._address(client, key), {"alt": "media"}, span, limit=limit)
+            except Refusal as refusal:
+                if refusal.status != 416:
+                    raise
+                found = self._send(client, "GET", self._address(client, key), {}).resource("storage#object")
+                return int(found["size"]), b""
+        size, first = _size(reply.headers), f"bytes {offset}-"
+        if size is None and "x-goog-generation" in reply.headers:  # the whole object came
+            return len(reply.body), reply.body[offset : offset + length]
+        if size is None or (offset < size and not reply.headers["Content-Range"].startswith(first)):
+            raise StrangeReply
+        return size, reply.body
+
+    def _put(self, client: Any, key: str, views: Sequence[memoryview], *, overwrite: bool) -> bool:
+        digest = hashlib.md5(usedforsecurity=False)
+        for view in views:
+            digest.update(view)
+        md5, boundary = base64.b64encode(digest.digest()).decode(), secrets.token_hex(16)
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{json.dumps({'name': key, 'md5Hash': md5})}\r\n"
+            f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        )
+        body = [memoryview(head.encode()), *views, memoryview(f"\r\n--{boundary}--\r\n".encode())]
+        headers = {
+            "Content-Type": f"multipart/related; boundary={boundary}",
+            "Content-Length": str(sum(map(len, body))),
+        }
+        address = f"{client.base.removesuffix('storage/v1/')}upload/storage/v1/b/{self._url.authority}/o"
+        query = {"uploadType": "multipart"} | ({} if overwrite else {"ifGenerationMatch": "0"})
+        try:
+            self._send(client, "POST", address, query, headers, body).resource("storage#object")
+        except Refusal as refusal:
+            if refusal.status == 412 and not overwrite:
+                return False
+            refusal.blames_bucket = refusal.status == 404
+            raise
+        return True
+
+    def _remove(self, client: Any, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._telling_absence(client, key):
+            self._send(client, "DELETE", self._address(client, key), {})
+
+    @contextlib.contextmanager
+    def _telling_absence(self, client: Any, key: str) -> Iterator[None]:
+        """A missing bucket and a gateway that has lost its route say 404 too, so a listing settles any doubt."""
+        try:
+            yield
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+            if "No such object" not in str(refusal):
+                items = (item for page in self._pages(client, prefix=key) for item in page.get("items", ()))
+                if next(items, {}).get("name") == key:
+                    raise StrangeReply from refusal
+            raise FileNotFoundError(key) from refusal
+
+    def _pages(self, client: Any, **query: str) -> Iterator[dict[str, Any]]:
+        query, silence = query | {"fields": _LISTED_FIELDS}, self._silence("list")
+        while True:
+            try:
+                page = self._send(client, "GET", self._address(client), query, silence=silence)
+            except Refusal as refusal:
+                refusal.blames_bucket = refusal.status == 404
+                raise
+            yield (found := page.resource("storage#objects"))
+            if not found.get("nextPageToken"):
+                return
+            query["pageToken"] = found["nextPageToken"]
+
+    def _address(self, client: Any, key: str | None = None) -> str:
+        return f"{client.base}b/{self._url.authority}/o" + ("" if key is None else f"/{quote(key, safe='')}")
+
+    def _send(
+        self,
+        client: Any,
+        method: str,
+        address: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str] | None = None,
+        body: Sequence[memoryview] = (),
+        *,
+        limit: float = float("inf"),
+        silence: float | None = None,
+    ) -> _Reply:
+        signed, silence = dict(headers or {}), silence or self._silence()
+        try:
+            client.credentials.apply(signed)  # here and not on the event loop, as renewing a token blocks
+        except Exception as error:
+            self._connection.client = None
+            raise DriverError(f"no access token: {error.__cause__ or error}") from error
+        if payer := client.requester_pays:
+            query = {**query, "userProject": payer if isinstance(payer, str) else client.project}
+        timeout = aiohttp.ClientTimeout(sock_connect=min(10.0, silence), sock_read=silence)
+        progress = Progress(silence)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for piece in pieces(body, MIB):
+                progress.note()
+                yield piece
+
+        async def request() -> _Reply:
+            session = await client._set_session()  # fsspec's documented way to it, with the user's session_kwargs
+            data = chunks() if body else None
+            async with session.request(
+                method, address, params=query, headers=signed, data=data, timeout=timeout
+            ) as reply:
+                if reply.status >= 300:
+                    raise _refusal(reply.status, await reply.read())
+                return _Reply(reply.headers, b"" if (_size(reply.headers) or 0) > limit else await reply.read())
+
+        try:
+            return self._wait(progress.watch(request()) if body else request())
+        except Refusal as refusal:
+            # gcsfs goes on anonymously if it finds no credentials, as when their source is busy for a moment.
+            if refusal.status == 401 and client.credentials.token is None and client.credentials.credentials is None:
+                self._connection.client = None
+                raise DriverError(f"no credentials were found, and the server answered {refusal}") from refusal
+            raise
+
+
+def _size(headers: Mapping[str, str]) -> int | None:
+    total = headers.get("Content-Range", "").rpartition("/")[2]
+    return int(total) if total.isdecimal() else None
+
+
+def _refusal(status: int, body: bytes) -> Refusal:
+    reason, message = "", body.decode(errors="replace")  # a download's errors are plain text
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        error = json.loads(body)["error"]
+        message, reason = str(error["message"]), "error"
+        reason = str(error["errors"][0]["reason"])
+    refusal = Refusal(status, reason, "" if message.lstrip().startswith("<") else message)
+    refusal.may_pass |= bool(_PASSING_REASON.search(reason)) or "match calculated" in message  # the checksum
+    return refusal
