@@ -7,7 +7,7 @@ import random
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 
@@ -62,7 +62,7 @@ class DrivenStore(Store):
             return
         base = url.base_of(fsspec.core.strip_protocol(url.for_driver))
         earlier = "/" + fsspec.core.strip_protocol(url.with_path(url.path)).removeprefix(base).rstrip("/")
-        other = self._changed(earlier, self.deadline)
+        other = cast(DrivenStore, self._changed(earlier, self.deadline))
         if earlier != self.root and "generations" in other._entries(""):
             raise StorageError(
                 f"{self.url} is empty, but earlier versions read that URL as {other.url}, which holds a run. "

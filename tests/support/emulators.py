@@ -25,7 +25,7 @@ def require(what, is_there):
 
 @contextlib.contextmanager
 def gcs_server(*, enforce=True):
-    """Yields the endpoint, and points STORAGE_EMULATOR_HOST at it. The emulator itself does not `enforce` conditions."""
+    """Yields the endpoint, and points STORAGE_EMULATOR_HOST at it. See gcs_emulator.py for `enforce`."""
     require("gcsfs and gcp-storage-emulator", all(map(importlib.util.find_spec, ("gcsfs", "gcp_storage_emulator"))))
     script = Path(__file__).with_name("gcs_emulator.py")
     with (

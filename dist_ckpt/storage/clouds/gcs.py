@@ -114,8 +114,8 @@ class GcsStore(CloudStore[Any]):
             if refusal.status != 404:
                 raise
             if "No such object" not in str(refusal):
-                items = (item for page in self._pages(client, prefix=key) for item in page.get("items", ()))
-                if next(items, {}).get("name") == key:
+                keys = (item["name"] for page in self._pages(client, prefix=key) for item in page.get("items", ()))
+                if next(keys, None) == key:
                     raise StrangeReply from refusal
             raise FileNotFoundError(key) from refusal
 
