@@ -1,5 +1,6 @@
 """GCS and Azure against their emulators, behind a proxy that misbehaves on request."""
 
+import datetime
 import json
 import logging
 import os
@@ -320,12 +321,13 @@ def test_renewing_a_gcs_token_is_retried_and_leaves_the_global_generator_alone(g
     with Proxy(gcs_endpoint) as issuer:
         address = issuer.options["endpoint_url"]
         token = Credentials("dummy", refresh_token="dummy", token_uri=address, client_id="id", client_secret="dummy")
+        token.expiry = datetime.datetime(2100, 1, 1)
         store = open_store(gcs_location, {"token": token})
         store.put("file", b"data")
         replies = iter([(503, {}), (400, {"error": "busy"})])
 
         def issue(handler, upstream, body):
-            status, reply = next(replies, (200, {"access_token": "renewed"}))
+            status, reply = next(replies, (200, {"access_token": "renewed", "expires_in": 3600}))
             return status, [("Content-Length", len(json.dumps(reply)))], json.dumps(reply).encode()
 
         monkeypatch.setattr(proxies._Handler, "_forward", issue)

@@ -152,7 +152,7 @@ class GcsStore(CloudStore[Any]):
             client.credentials.apply(signed)  # here and not on the event loop, as renewing a token blocks
         except Exception as error:
             self._connection.client = None
-            raise DriverError(f"no access token: {error.__cause__ or error}") from error
+            raise DriverError(f"no access token: {self._one_line(error.__cause__ or error)}") from error
         if payer := client.requester_pays:
             query = {**query, "userProject": payer if isinstance(payer, str) else client.project}
         timeout = aiohttp.ClientTimeout(sock_connect=min(10.0, silence), sock_read=silence)
