@@ -16,7 +16,7 @@ dev: $(VENV)/installed-dev
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# The tests that start torchrun, install the package or download a model.
+# The tests that start torchrun, install the package, download a model or work an emulator hard.
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow $(ARGS)
 

@@ -121,7 +121,7 @@ def resume(
                 "Pass --yes, or give a script after `--`."
             )
         mark = FinishMark.of(store, rdzv_id, step, program) if nodes.most > 1 else None
-        code = launcher.run(arguments, program.folder, start.handoff, mark)
+        code = launcher.run(arguments, program.folder, start.handoff, mark, [run, backup or ""])
     if code == EXIT_PREEMPTED:
         complain("The job was preempted, and its checkpoint is committed. Run the same command to go on.")
     raise typer.Exit(code)

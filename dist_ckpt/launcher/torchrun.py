@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -61,13 +61,20 @@ class Launcher:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def run(self, arguments: list[str], folder: str | None, handoff: Handoff, mark: FinishMark | None = None) -> int:
-        """Run torchrun to its end, and return the code to exit with."""
+    def run(
+        self,
+        arguments: list[str],
+        folder: str | None,
+        handoff: Handoff,
+        mark: FinishMark | None = None,
+        typed: Sequence[str] = (),
+    ) -> int:
+        """Run torchrun to its end, and return the code to exit with. `typed` are the locations as they were given."""
         with tempfile.TemporaryDirectory(prefix="dist-ckpt-", ignore_cleanup_errors=True) as scratch:
             note = os.path.abspath(os.path.join(scratch, "preempted"))
             handoff = msgspec.structs.replace(handoff, preempted_file=note)
             ending_file = Path(note).with_name("ending")  # agent.py writes "finished", "failed" or "left out"
-            variables = handoff.environment() | ({"DIST_CKPT_ENDING_FILE": str(ending_file)} if mark else {})
+            variables = handoff.environment(typed) | ({"DIST_CKPT_ENDING_FILE": str(ending_file)} if mark else {})
             self._is_starting = True
             self._torchrun = subprocess.Popen(
                 [*_TORCHRUN, *arguments],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from dist_ckpt.events import log
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.run.places import Places
 from dist_ckpt.run.view import RunView
+from dist_ckpt.storage.urls import shown
 
 VARIABLE = "DIST_CKPT_RESUME"
 
@@ -38,9 +40,12 @@ class Handoff(msgspec.Struct, frozen=True):
     def expecting(self, summary: Summary) -> Handoff:
         return msgspec.structs.replace(self, has_checkpoint=True, run_id=summary.run_id)
 
-    def environment(self) -> dict[str, str]:
-        backup = {"DIST_CKPT_BACKUP": self.backup} if self.backup else {}
-        return {VARIABLE: json.dumps(msgspec.to_builtins(self)), "DIST_CKPT_RUN": self.run, **backup}
+    def environment(self, typed: Sequence[str] = ()) -> dict[str, str]:
+        """The script needs the password or token of a URL that was `typed`, which no store's own `url` shows."""
+        whole = {shown(text).strip().rstrip("/"): text for text in typed if shown(text) != text}
+        places = {"DIST_CKPT_RUN": self.run, "DIST_CKPT_BACKUP": self.backup}
+        given = {name: whole.get(url, url) for name, url in places.items() if url}
+        return {VARIABLE: json.dumps(msgspec.to_builtins(self)), **given}
 
     def steer(self, places: Places, urls: list[str]) -> int | None:
         """The step to roll back to, if any. `urls` are the job's run and backup. Refuses a job that would miss it."""

@@ -13,12 +13,12 @@ import fsspec
 
 from dist_ckpt.errors import CheckpointError, StorageError, UsageError
 from dist_ckpt.storage.base import Store
+from dist_ckpt.storage.network import one_line
 from dist_ckpt.storage.urls import SFTP_SCHEMES, Url, shown
 
 Entries = dict[str, int | None]  # each name in a folder, with its size, or None if it is a folder itself
 
 _FIRST_ANSWER_SECONDS = 10.0  # a silent endpoint that has never answered is most likely a mistyped one
-_MESSAGE_LENGTH = 400
 _CLOUD_PACKAGES = ("gcsfs.", "google.auth.", "google.oauth2.", "google.api_core.", "adlfs.", "azure.", "msal.")
 
 
@@ -83,9 +83,7 @@ class DrivenStore(Store):
         return DriverError(cause)
 
     def _one_line(self, said: object) -> str:
-        """A server or a driver chooses this text, and it ends up in a terminal."""
-        text = self._url.without_secrets(str(said))[:_MESSAGE_LENGTH]
-        line = " ".join("".join(c if c.isprintable() else " " for c in text).split()).rstrip(".")
+        line = one_line(self._url.without_secrets(str(said)))
         return line or (type(said).__name__ if isinstance(said, Exception) else "")
 
 

@@ -1,6 +1,7 @@
 """URLs as they were typed, and the stores behind other fsspec drivers."""
 
 import shutil
+import sys
 
 import fsspec
 import pytest
@@ -8,7 +9,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from dist_ckpt import StorageError, UsageError
 from dist_ckpt.errors import MissingFileError
+from dist_ckpt.launcher import torchrun
 from dist_ckpt.storage import open_store
+from tests.support.commands import dist_ckpt
 from tests.support.environment import SECRET_KEY
 from tests.support.runs import restore_tiny, save_steps
 
@@ -88,3 +91,13 @@ def test_a_failed_login_is_not_an_empty_run(sftp_location, tmp_path):
             with pytest.raises(StorageError, match=r"Authentication failed|absent") as raised:
                 call()
             assert not isinstance(raised.value, MissingFileError) and "wrong-word" not in str(raised.value)
+
+
+def test_resume_hands_a_urls_password_to_the_script_and_does_not_show_it(sftp_location, tmp_path, monkeypatch):
+    save_steps(sftp_location, [1])
+    seen, script = tmp_path / "seen", tmp_path / "train.py"
+    script.touch()
+    stand_in = f"import os; open({str(seen)!r}, 'w').write(os.environ['DIST_CKPT_RUN'])"
+    monkeypatch.setattr(torchrun, "_TORCHRUN", (sys.executable, "-c", stand_in))
+    result = dist_ckpt("resume", f"{sftp_location}/", "--", script)
+    assert (result.code, seen.read_text()) == (0, f"{sftp_location}/") and SECRET_KEY not in str(result)

@@ -18,8 +18,9 @@ from gcsfs.core import GCSFileSystem
 
 from dist_ckpt.errors import UsageError
 from dist_ckpt.storage.buffers import MIB
-from dist_ckpt.storage.clouds.store import CloudStore, Progress, Refusal, StrangeReply, pieces
+from dist_ckpt.storage.clouds.store import CloudStore, Refusal, StrangeReply, pieces
 from dist_ckpt.storage.driven import DriverError
+from dist_ckpt.storage.network import StallWatch
 from dist_ckpt.storage.urls import Url
 
 _PASSING_REASON = re.compile("RateLimit|backendError|internalError", re.IGNORECASE)
@@ -156,11 +157,11 @@ class GcsStore(CloudStore[Any]):
         if payer := client.requester_pays:
             query = {**query, "userProject": payer if isinstance(payer, str) else client.project}
         timeout = aiohttp.ClientTimeout(sock_connect=min(10.0, silence), sock_read=silence)
-        progress = Progress(silence)
+        watch = StallWatch(silence)
 
         async def chunks() -> AsyncIterator[bytes]:
             for piece in pieces(body, MIB):
-                progress.note()
+                watch.note_progress()
                 yield piece
 
         async def request() -> _Reply:
@@ -174,7 +175,7 @@ class GcsStore(CloudStore[Any]):
                 return _Reply(reply.headers, b"" if (_size(reply.headers) or 0) > limit else await reply.read())
 
         try:
-            return self._wait(progress.watch(request()) if body else request())
+            return self._wait(watch.over(request()) if body else request())
         except Refusal as refusal:
             # gcsfs goes on anonymously if it finds no credentials, as when their source is busy for a moment.
             if refusal.status == 401 and client.credentials.token is None and client.credentials.credentials is None:

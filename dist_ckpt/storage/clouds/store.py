@@ -6,18 +6,16 @@ bucket as a missing file, read `?` and `#` as syntax, and retry for minutes with
 
 from __future__ import annotations
 
-import asyncio
 import os
 import threading
-import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import aiohttp
-import fsspec.asyn
 
 from dist_ckpt.errors import StorageError
+from dist_ckpt.storage import network
 from dist_ckpt.storage.base import fill
 from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.storage.driven import DrivenStore, DriverError, Entries, spare_global_generator
@@ -28,7 +26,6 @@ C = TypeVar("C")
 R = TypeVar("R")
 
 NETWORK_ERRORS = (OSError, aiohttp.ClientError)
-_PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
 
 
 class Refusal(Exception):
@@ -37,7 +34,7 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str = "", message: str = "") -> None:
         super().__init__(": ".join(filter(None, (f"{status} {code}".strip(), message))))
         self.status, self.code = status, code
-        self.may_pass = status in _PASSING_STATUSES
+        self.may_pass = status in network.PASSING_STATUSES
         self.blames_credentials = status == 401
         self.blames_bucket = False
 
@@ -155,15 +152,7 @@ class CloudStore(DrivenStore, Generic[C]):
             return client
 
     def _wait(self, request: Awaitable[R], seconds: float | None = None) -> R:
-        """Run a request on the drivers' event loop."""
-
-        async def limited() -> R:
-            try:
-                return await asyncio.wait_for(request, seconds or self.deadline)
-            except asyncio.TimeoutError as error:
-                raise TimeoutError(str(error) or "the server stopped answering") from error
-
-        return asyncio.run_coroutine_threadsafe(limited(), fsspec.asyn.get_loop()).result()
+        return network.finish(request, seconds or self.deadline, "the server stopped answering")
 
     def _outlook(self, error: Exception) -> Outlook:
         contact = self._contact
@@ -205,30 +194,7 @@ def pieces(views: Sequence[memoryview], size: int) -> Iterator[bytes]:
         yield b"".join(taken)
 
 
-class Progress:
-    """aiohttp's timeouts cover connecting and the reply, but not an upload that the server has stopped taking."""
-
-    def __init__(self, silence: float) -> None:
-        self._silence = silence
-        self.note()
-
-    def note(self) -> None:
-        self._noted_at = time.monotonic()
-
-    async def watch(self, request: Coroutine[Any, Any, R]) -> R:
-        sending = asyncio.ensure_future(request)
-        try:
-            while not sending.done():
-                left = self._noted_at + self._silence - time.monotonic()
-                if left <= 0:
-                    raise TimeoutError(f"the upload made no progress for {self._silence:.3g} s")
-                await asyncio.wait([sending], timeout=left)
-            return sending.result()
-        finally:
-            sending.cancel()
-
-
 def close_later(close: Callable[[], Coroutine[Any, Any, None]], pid: int) -> None:
     """For a finalizer, which may run on the event loop itself, or in a forked process that shares the sockets."""
     if pid == os.getpid():
-        asyncio.run_coroutine_threadsafe(close(), fsspec.asyn.get_loop())
+        network.start(close())

@@ -13,7 +13,6 @@ import botocore.handlers
 import s3fs
 
 from dist_ckpt.storage.s3.failures import Answer, NotS3Error, blames_credentials
-from dist_ckpt.threads import LoopExecutor
 
 R = TypeVar("R")
 
@@ -67,13 +66,8 @@ class Session:
         config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
         self._options = {**options, "config_kwargs": config, "use_listings_cache": False, "skip_instance_cache": True}
         self._filesystem = s3fs.S3FileSystem(**self._options)
-        self.loop.set_default_executor(LoopExecutor())
         self.silence: float = config["read_timeout"] or silence
         self.bucket: str = self._filesystem.split_path(f"{root}/file")[0]  # an access point's has a slash in it
-
-    @property
-    def loop(self) -> Any:
-        return self._filesystem.loop
 
     async def send(self, request: Callable[[Client], Awaitable[R]], *, retry_denial: bool) -> R:
         """Some servers say no more than "denied" of credentials that were rotated, which is worth one more try."""

@@ -11,10 +11,11 @@ from botocore import exceptions
 from botocore.parsers import ResponseParserError
 from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, TransientRetryableChecker
 
+from dist_ckpt.storage.network import PASSING_STATUSES, one_line
 from dist_ckpt.storage.retries import Contact, Outlook
 
 _CHECKERS = (TransientRetryableChecker(), ThrottledRetryableChecker())
-_PASSING_STATUSES = {408, 409, 429, *range(500, 600)} - {501, 505, 507}
+_PASSING_STATUSES = {409, *PASSING_STATUSES}  # two conditional writes of one key can conflict
 # botocore knows only Amazon's names for throttling.
 _PASSING_CODE = re.compile(
     "SlowDown|Throttl|TooManyRequests|RateLimit|RequestRate|QpsLimit|ServerBusy|InternalError|ServiceUnavailable"
@@ -44,7 +45,6 @@ _NO_CREDENTIALS = (
     exceptions.ProfileNotFound,
 )
 _BROKEN_REPLY = (OSError, asyncio.TimeoutError, aiohttp.ClientError, exceptions.IncompleteReadError)
-_MESSAGE_LENGTH = 400
 
 
 class NotS3Error(Exception):
@@ -104,15 +104,10 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, NotS3Error | ResponseParserError):
         return "the reply is not an S3 server's. Check the endpoint"
     if not answer.status:
-        return f"{_one_line(str(error)) or type(error).__name__}. Check the endpoint, the credentials and the network"
-    said = ": ".join(filter(None, (f"{answer.status} {_one_line(answer.code)}".strip(), _one_line(answer.message))))
+        return f"{one_line(str(error)) or type(error).__name__}. Check the endpoint, the credentials and the network"
+    said = ": ".join(filter(None, (f"{answer.status} {one_line(answer.code)}".strip(), one_line(answer.message))))
     if answer.code == "NoSuchBucket":
         return f"the bucket does not exist ({said}). Check its name, or create it"
     if answer.is_denial or answer.code in _STALE_CODES:
         return f"access refused ({said}). Check the credentials and their permissions"
     return f"the server answered {said}" + ("" if answer.code else ". Check the endpoint")
-
-
-def _one_line(text: str) -> str:
-    """The server chooses this text, and it ends up in a terminal."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text[:_MESSAGE_LENGTH]).split()).rstrip(".")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import re
 import time
@@ -11,8 +10,8 @@ from typing import Any, TypeVar
 
 from botocore.exceptions import ClientError
 
-from dist_ckpt import threads
 from dist_ckpt.errors import StorageError, UsageError
+from dist_ckpt.storage import network
 from dist_ckpt.storage.base import Store, fill
 from dist_ckpt.storage.buffers import MIB
 from dist_ckpt.storage.retries import Outlook
@@ -167,11 +166,7 @@ class S3Store(Store):
         def attempt() -> R:
             allowed = self.deadline if contact.is_known or verb != "list" else min(self.deadline, _FIRST_PAGE_SECONDS)
             sending = self._session.send(request, retry_denial=contact.has_worked)
-            future = asyncio.run_coroutine_threadsafe(
-                _within(allowed, started + allowed - time.monotonic(), sending), self._session.loop
-            )
-            threads.await_all([future])
-            return future.result()
+            return network.finish(sending, started + allowed - time.monotonic(), f"no answer in {allowed:g} s")
 
         return self._retried(verb, path, attempt, started)
 
@@ -180,11 +175,3 @@ class S3Store(Store):
 
     def _explain(self, verb: str, path: str, error: Exception) -> StorageError:
         return self._failed(verb, path, failures.cause_of(error), Answer.of(error).is_full)
-
-
-async def _within(allowed: float, left: float, request: Awaitable[R]) -> R:
-    """Returns only when the request has stopped, as it may be writing to the caller's memory."""
-    try:
-        return await asyncio.wait_for(request, max(left, 0.001))
-    except asyncio.TimeoutError as error:
-        raise TimeoutError(str(error) or f"no answer in {allowed:g} s") from error

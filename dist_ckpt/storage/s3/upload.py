@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import bisect
 import hashlib
 import io
 import itertools
-import time
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from dist_ckpt.storage.network import StallWatch
 from dist_ckpt.storage.s3.client import Client
 from dist_ckpt.storage.s3.failures import Answer
 
@@ -51,18 +50,9 @@ class Uploader:
         self._checks_crc32 = False
 
     async def _send(self, client: Client, views: Sequence[memoryview], request: dict[str, Any]) -> Any:
-        """The client's own timeouts cover connecting and the reply, but not the sending."""
-        body = _Body(views)
-        sending = asyncio.ensure_future(client.call("put_object", Body=body, ContentLength=body.size, **request))
-        try:
-            while not sending.done():
-                left = body.read_at + self._silence - time.monotonic()
-                if left <= 0:
-                    raise TimeoutError(f"the upload made no progress for {self._silence:.3g} s")
-                await asyncio.wait([sending], timeout=left)
-            return sending.result()
-        finally:
-            sending.cancel()
+        watch = StallWatch(self._silence)
+        body = _Body(views, watch)
+        return await watch.over(client.call("put_object", Body=body, ContentLength=body.size, **request))
 
 
 def _crc32(views: Sequence[memoryview]) -> dict[str, str]:
@@ -82,12 +72,11 @@ def _md5(views: Sequence[memoryview]) -> dict[str, str]:
 class _Body(io.RawIOBase):
     """A seekable request body over memory that is not ours to copy whole."""
 
-    def __init__(self, views: Sequence[memoryview]) -> None:
-        self._views = views
+    def __init__(self, views: Sequence[memoryview], watch: StallWatch) -> None:
+        self._views, self._watch = views, watch
         self._starts = [0, *itertools.accumulate(map(len, views))]
         self._position = 0
         self.size = self._starts[-1]
-        self.read_at = time.monotonic()
 
     def readable(self) -> bool:
         return True
@@ -100,7 +89,7 @@ class _Body(io.RawIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        self.read_at = time.monotonic()
+        self._watch.note_progress()
         end = self.size if size is None or size < 0 else min(self._position + size, self.size)
         pieces = []
         while self._position < end:
