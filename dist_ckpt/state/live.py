@@ -9,7 +9,7 @@ import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
 from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
-from dist_ckpt.state import left_out, loaders, registry, rng, stateful
+from dist_ckpt.state import left_out, loaders, model_config, registry, rng, stateful
 from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.devices import devices_in_use, using
@@ -73,6 +73,7 @@ class LiveState:
                 out.objects[adapter.key] = adapter.entry()
                 if not isinstance(adapter, PerRankAdapter):
                     shared.append(adapter)
+            model_config.capture(out, {adapter.key: adapter.obj for adapter in self.adapters})
             mark_replicas(out, [adapter.obj for adapter in shared], _held(shared))
         left_out.warn_of_unsaved_state({adapter.key: adapter.obj for adapter in self.adapters})
         out.survey.finish()
