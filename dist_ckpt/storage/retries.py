@@ -31,8 +31,9 @@ class Contact:
     def __init__(self) -> None:
         self.has_worked = False
         self.is_vouched_for = False  # another rank has reached it, or it has reported trouble in its own words
-        self._gave_up_at = self._warned_at = -math.inf
-        self._gave_up_after = 0.0
+        self._warned_at = -math.inf
+        # In the present outage: how long a call has waited in vain, when it gave up, and when the last call did.
+        self._gave_up_after, self._gave_up_at, self._last_gave_up_at = 0.0, -math.inf, -math.inf
 
     @property
     def is_known(self) -> bool:
@@ -50,7 +51,9 @@ class Contact:
         left = started + self._patience(outlook, started, deadline) - now
         if left > 0:
             return min(left, min(_LONGEST_PAUSE, 0.05 * 2.0 ** min(tries, 10)) * _jitter.uniform(0.5, 1.0))
-        self._gave_up_at, self._gave_up_after = now, now - started
+        if not self._follows_failure(started, deadline):
+            self._gave_up_at, self._gave_up_after = now, now - started
+        self._last_gave_up_at = now
         return None
 
     def warn(self, failure: Exception, started: float, deadline: float) -> None:
@@ -61,9 +64,15 @@ class Contact:
             log.warning("%s Trying again for up to %.0f s more.", failure, started + deadline - now)
 
     def _patience(self, outlook: Outlook, started: float, deadline: float) -> float:
-        whole = deadline - min(1.0, deadline / 10)  # the last try must have time to fail with its own cause
         if outlook is Outlook.NO_CONTACT and not self.is_known:
-            return min(whole, 1.0 if self._gave_up_after else FIRST_CONTACT_SECONDS)
-        # The calls that clear up after a failed one must not each wait out the same outage again.
-        follows_failure = self._gave_up_after >= whole and 0 <= started - self._gave_up_at < _SAME_OUTAGE_SECONDS
-        return deadline / 10 if follows_failure else whole
+            return min(_whole(deadline), 1.0 if self._gave_up_after else FIRST_CONTACT_SECONDS)
+        return deadline / 10 if self._follows_failure(started, deadline) else _whole(deadline)
+
+    def _follows_failure(self, started: float, deadline: float) -> bool:
+        """The calls that clear up after a failed one must not each wait out the same outage again."""
+        is_same_outage = self._gave_up_at <= started < self._last_gave_up_at + _SAME_OUTAGE_SECONDS
+        return is_same_outage and self._gave_up_after >= _whole(deadline)
+
+
+def _whole(deadline: float) -> float:
+    return deadline - min(1.0, deadline / 10)  # the last try must have time to fail with its own cause

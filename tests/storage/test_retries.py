@@ -41,3 +41,12 @@ def test_one_outage_costs_one_deadline(seconds_until_giving_up):
     assert seconds_until_giving_up(contact, Outlook.NO_CONTACT, after=60.0) == 479
     contact.note_success()
     assert seconds_until_giving_up(contact, Outlook.NO_CONTACT) == 479
+
+
+def test_every_call_that_clears_up_after_a_failure_is_brief(seconds_until_giving_up):
+    contact = Contact()
+    contact.note_success()
+    waits = [seconds_until_giving_up(contact, Outlook.NO_CONTACT, deadline) for deadline in (480, 480, 480, 3, 480)]
+    assert waits == [479, 48, 48, 0, 48]
+    assert seconds_until_giving_up(contact, Outlook.NO_CONTACT, after=-40.0) == 48  # beside the last, on another thread
+    assert seconds_until_giving_up(contact, Outlook.NO_CONTACT, after=-300.0) == 479  # it began before any gave up
