@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ R = TypeVar("R")
 
 PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505, 507}
 _MESSAGE_LENGTH = 400
+_CANCEL_SECONDS = 5.0
 
 
 def start(request: Coroutine[Any, Any, R]) -> Future[R]:
@@ -27,15 +29,23 @@ def start(request: Coroutine[Any, Any, R]) -> Future[R]:
 
 def finish(request: Awaitable[R], seconds: float, silence: str) -> R:
     """Returns only when the request has stopped, as it may be using the caller's memory. `silence` is the error."""
+    stopped = threading.Event()
 
     async def limited() -> R:
         try:
             return await asyncio.wait_for(request, max(seconds, 0.001))
         except asyncio.TimeoutError as error:
             raise TimeoutError(str(error) or silence) from error
+        finally:
+            stopped.set()
 
     future = start(limited())
-    threads.await_all([future])
+    try:
+        threads.await_all([future])
+    except BaseException:  # Ctrl-C. A read that went on would write into tensors that the next restore has filled.
+        future.cancel()
+        stopped.wait(_CANCEL_SECONDS)
+        raise
     return future.result()
 
 

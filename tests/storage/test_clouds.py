@@ -136,6 +136,13 @@ def test_a_false_404_is_tried_again(cloud):
     assert store.read("file", 9) == b"data" and rule.hits == 1
 
 
+def test_a_gateway_without_a_route_is_waited_for_at_a_ranks_first_request(cloud):
+    store, rule = open_store(cloud.location, cloud.options), cloud.proxy.add((404, None), UPLOAD, 2)
+    store.vouch()
+    store.put("file", b"data")
+    assert (rule.hits, store.read("file", 4)) == (2, b"data")
+
+
 def test_a_refused_create_is_told_from_other_errors(cloud):
     store = cloud.open()
     assert store.create("file", b"data") and not store.create("file", LARGE if cloud.name == "azure" else b"other")

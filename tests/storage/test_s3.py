@@ -1,18 +1,23 @@
 """S3 through a proxy that misbehaves: what is retried, what fails at once, and what the server checks."""
 
+import asyncio
 import random
 import re
+import signal
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
+from botocore.exceptions import NoCredentialsError
 
 from dist_ckpt import Checkpointer, StorageError
 from dist_ckpt.errors import MissingFileError
-from dist_ckpt.storage import open_store, retries
+from dist_ckpt.storage import network, open_store, retries
 from dist_ckpt.storage.s3 import client
 from dist_ckpt.storage.s3 import store as s3_store
+from dist_ckpt.storage.s3.upload import Uploader
 from tests.support import s3
 from tests.support.commands import dist_ckpt
 from tests.support.environment import ACCESS_KEY, SECRET_KEY
@@ -210,12 +215,112 @@ def test_a_silent_server_costs_one_deadline_and_leaves_no_upload(s3_location, s3
     assert not s3.client(s3_endpoint).list_multipart_uploads(Bucket="bucket").get("Uploads")
 
 
+@pytest.mark.parametrize("request_line", ["PUT.*manifest", "GET.*manifest", "GET.*safetensors"])
+def test_a_gateways_page_is_neither_a_commit_nor_damage(s3_location, proxy, request_line):
+    save_steps(s3_location, [1])
+    rule = proxy.add((200, None), request_line, 4)
+    save_steps(s3_location, [2], keep_last=1, storage_options=proxy.options)
+    assert restore_tiny(s3_location, storage_options=proxy.options).step == 2 and rule.hits == 4
+
+
+def test_a_web_page_is_told_from_a_file():
+    def is_page(key, request_id="", **reply):
+        return client._is_web_page({"ResponseMetadata": {"RequestId": request_id}, **reply}, key)
+
+    html = {"ETag": "1", "ContentType": "text/html; charset=utf-8"}
+    assert is_page("manifest.json", **html)
+    assert not (is_page("report.html", **html) or is_page("file", ETag="1") or is_page("file", "id"))
+
+
+def test_a_gateway_without_a_route_is_waited_for_at_a_ranks_first_request(s3_location, proxy):
+    store, rule = open_store(s3_location, proxy.options), proxy.add((404, None), "PUT", 3)
+    store.vouch()
+    store.put("file", b"data")
+    assert (rule.hits, store.read("file", 4)) == (3, b"data")
+
+
+def test_ctrl_c_stops_a_request_that_uses_the_callers_memory():
+    stopped = []
+
+    async def request():
+        try:
+            await asyncio.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.sleep(30)
+        finally:
+            stopped.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        network.finish(request(), 60, "")
+    assert stopped
+
+
 def test_a_404_without_a_code_means_missing_only_if_the_listing_agrees(store, proxy):
     proxy.add((404, None), "GET [^?]*$", 3)
     assert store.read("first", 1) == b"1"
     proxy.add((404, None), "GET [^?]*$", ALWAYS)
     with pytest.raises(MissingFileError):
         store.read("firs", 1)
+
+
+def test_odd_replies_to_a_deletion(store, proxy, monkeypatch):
+    proxy.add((404, "NoSuchKey"), "DELETE.*absent")
+    store.delete("absent")
+    call = client.Client.call
+
+    async def refusing(self, method, **arguments):
+        if method == "delete_objects":
+            return {"Errors": [{"Key": one["Key"], "Code": "SlowDown"} for one in arguments["Delete"]["Objects"]]}
+        return await call(self, method, **arguments)
+
+    monkeypatch.setattr(client.Client, "call", refusing)
+    store.delete_many(["first"])
+    assert store.names() == []
+
+
+def test_a_server_that_ignores_ranges_is_refused(store, monkeypatch):
+    call = client.Client.call
+    monkeypatch.setattr(client.Client, "call", lambda self, method, **request: call(self, method, Key=request["Key"]))
+    with pytest.raises(StorageError, match="ignores ranged requests"):
+        store.read_into("first", 0, [memoryview(bytearray(1))])
+
+
+def test_a_listing_that_is_cut_short_is_not_taken_for_the_whole(store, monkeypatch):
+    async def pages(self, **query):
+        yield {"IsTruncated": True}
+
+    monkeypatch.setattr(client.Client, "pages", pages)
+    with pytest.raises(StorageError, match="cut a listing short"):
+        store.names()
+
+
+def test_credentials_that_vanish_for_a_moment_are_waited_for(store, monkeypatch):
+    failures, call = [NoCredentialsError(), RuntimeError("refreshed credentials are still expired")], client.Client.call
+
+    async def failing(self, method, **arguments):
+        if failures:
+            raise failures.pop()
+        return await call(self, method, **arguments)
+
+    monkeypatch.setattr(client.Client, "call", failing)
+    assert (store.read("first", 1), failures) == (b"1", [])
+
+
+def test_an_upload_that_is_slow_but_moves_is_not_a_stall(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(network, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+
+    class SlowClient:
+        options = frozenset(["ChecksumAlgorithm"])
+        received = b""
+
+        async def call(self, method, **request):
+            while data := request["Body"].read(1):
+                self.received, clock.now = self.received + data, clock.now + 0.008
+                await asyncio.sleep(0.02)
+
+    asyncio.run(Uploader(silence=0.01).put(slow := SlowClient(), [memoryview(b"abcdef")], {}))
+    assert slow.received == b"abcdef"
 
 
 @pytest.fixture

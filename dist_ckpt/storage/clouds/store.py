@@ -160,9 +160,10 @@ class CloudStore(DrivenStore, Generic[C]):
             return Outlook.PASSING if contact.is_known else Outlook.FINAL
         if isinstance(error, Refusal) and error.may_pass:
             return Outlook.PASSING if error.code or error.status == 429 else Outlook.NO_CONTACT
-        is_stray = isinstance(error, Refusal) and (error.blames_credentials or (error.status == 404 and not error.code))
-        if is_stray or isinstance(error, StrangeReply):  # wrong if it never worked, and otherwise out of date
+        if isinstance(error, Refusal) and error.blames_credentials:  # wrong if they never worked, or else out of date
             return Outlook.PASSING if contact.has_worked else Outlook.FINAL
+        if isinstance(error, StrangeReply) or (isinstance(error, Refusal) and error.status == 404 and not error.code):
+            return Outlook.PASSING if contact.is_known else Outlook.FINAL  # a gateway may have lost its route
         return Outlook.NO_CONTACT if isinstance(error, NETWORK_ERRORS) else Outlook.FINAL
 
     def _explain(self, verb: str, path: str, error: Exception) -> StorageError:

@@ -26,7 +26,12 @@ class Client:
         self.options = {**filesystem.s3_additional_kwargs, **filesystem.req_kw}
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        return await getattr(self._client, method)(**self._arguments(method, arguments))
+        reply = await getattr(self._client, method)(**self._arguments(method, arguments))
+        if method in ("get_object", "head_object", "put_object") and _is_web_page(reply, arguments["Key"]):
+            if "Body" in reply:
+                reply["Body"].close()
+            raise NotS3Error
+        return reply
 
     async def pages(self, **query: Any) -> AsyncIterator[dict[str, Any]]:
         paginator = self._client.get_paginator("list_objects_v2")
@@ -88,6 +93,12 @@ class Session:
         if ":" in self.bucket and not self.bucket.startswith("arn:"):  # Ceph's tenant:bucket
             client.meta.events.unregister("before-parameter-build.s3", botocore.handlers.validate_bucket_name)
         return Client(filesystem, client, self.bucket)
+
+
+def _is_web_page(reply: dict[str, Any], key: str) -> bool:
+    """A gateway's own "200 OK" must pass neither for a stored file nor for a damaged one."""
+    is_html = reply.get("ContentType", "").startswith("text/html") and not key.endswith((".html", ".htm"))
+    return not reply["ResponseMetadata"].get("RequestId") and (is_html or "ETag" not in reply)
 
 
 def _checked(page: dict[str, Any]) -> dict[str, Any]:

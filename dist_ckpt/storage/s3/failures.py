@@ -87,7 +87,7 @@ def outlook(error: Exception, contact: Contact) -> Outlook:
         may_return = contact.has_worked if answer.status else contact.is_known
         return Outlook.PASSING if may_return else Outlook.FINAL
     if isinstance(error, NotS3Error | ResponseParserError) or (answer.status == 404 and not answer.code):
-        return Outlook.PASSING if contact.has_worked else Outlook.FINAL  # a gateway may have lost its route
+        return Outlook.PASSING if contact.is_known else Outlook.FINAL  # a gateway may have lost its route
     context = RetryContext(1, parsed_response={"Error": {"Code": answer.code}}, caught_exception=error)
     if not answer.is_full and (
         any(checker.is_retryable(context) for checker in _CHECKERS)
