@@ -51,7 +51,7 @@ class Contact:
         left = started + self._patience(outlook, started, deadline) - now
         if left > 0:
             return min(left, min(_LONGEST_PAUSE, 0.05 * 2.0 ** min(tries, 10)) * _jitter.uniform(0.5, 1.0))
-        if not self._follows_failure(started, deadline):
+        if not self._follows_failure(max(started, self._gave_up_at), deadline):  # or it ran beside the first
             self._gave_up_at, self._gave_up_after = now, now - started
         self._last_gave_up_at = now
         return None

@@ -50,3 +50,10 @@ def test_every_call_that_clears_up_after_a_failure_is_brief(seconds_until_giving
     assert waits == [479, 48, 48, 0, 48]
     assert seconds_until_giving_up(contact, Outlook.NO_CONTACT, after=-40.0) == 48  # beside the last, on another thread
     assert seconds_until_giving_up(contact, Outlook.NO_CONTACT, after=-300.0) == 479  # it began before any gave up
+
+
+def test_a_call_that_gives_up_a_moment_later_does_not_prolong_the_clearing_up(monkeypatch):
+    clock, contact = types.SimpleNamespace(now=479.0), Contact()
+    monkeypatch.setattr(retries, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    for clock.now, started in [(479.0, 0.0), (480.0, 1.0), (479.5 + 48, 479.5)]:
+        assert contact.pause(Outlook.PASSING, 1, started, 480.0) is None

@@ -339,6 +339,23 @@ def test_a_listing_goes_on_from_the_page_that_failed(store, proxy, small_pages):
     assert len(proxy.requests) == 3 + 2
 
 
+def test_a_store_that_gave_one_page_is_no_mistyped_endpoint(store, s3_location, proxy, small_pages):
+    store.map(lambda name: store.put(name, b""), list("abcd"))
+    rule = proxy.add("reset", "continuation-token", 150)
+    assert (len(open_store(s3_location, proxy.options).names()), rule.hits) == (5, 150)
+
+
+def test_the_listing_by_key_ends_on_a_server_that_ignores_start_after(store, monkeypatch):
+    store.map(lambda name: store.put(name, b""), [*(f"a/{number}" for number in range(7)), "b/0"])
+    pages = client.Client.pages
+
+    def ignoring(self, **query):
+        return pages(self, MaxKeys=3, **{name: value for name, value in query.items() if name != "StartAfter"})
+
+    monkeypatch.setattr(client.Client, "pages", ignoring)
+    assert store.with_deadline(30)._list("", s3_store.Listing.by_key).names == ["first", "a", "b"]
+
+
 @pytest.fixture
 def versioned(s3_endpoint, request):
     bucket = re.sub("[^a-z]", "", request.node.name)[-50:]
