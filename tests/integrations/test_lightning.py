@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -153,7 +153,7 @@ class Recorder(pl.Callback):
 
     def look(self, trainer):
         module, loops = trainer.lightning_module, trainer.fit_loop.epoch_loop
-        averages = [one._average_model.state_dict() for one in trainer.callbacks if isinstance(one, WeightAveraging)]
+        averages = [one._average_model.state_dict() for one in trainer.callbacks if hasattr(one, "_average_model")]
         return {
             "tensors": [snapshot(module, optimizer) for optimizer in trainer.optimizers],
             "schedulers": whole([config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]),
@@ -242,8 +242,9 @@ def assert_one_run(outcomes, reference):
 
 def stateful_extras():
     scaler = torch.amp.GradScaler("cpu", growth_interval=2)
-    averaging = WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "callbacks": [averaging]}
+    averaging = getattr(pl.callbacks, "WeightAveraging", None)  # new in Lightning 2.6
+    callbacks = [averaging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))] if averaging else []
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "callbacks": callbacks}
 
 
 JOBS = {
