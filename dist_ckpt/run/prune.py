@@ -13,7 +13,7 @@ from dist_ckpt.run.deletion import delete_entry, require_firm
 from dist_ckpt.run.entry import Entry
 from dist_ckpt.run.generations import highest_generation
 from dist_ckpt.run.ledger import Ledger
-from dist_ckpt.run.retention import Keep, leftovers, surplus
+from dist_ckpt.run.retention import Keep, Reason, Ruling, judge_commits, judge_unfinished
 from dist_ckpt.run.run import MAX_LISTINGS, Run
 
 
@@ -22,16 +22,19 @@ class Pruned(NamedTuple):
     bytes: int
 
 
-def prune(run: Run, keep: Keep, meter: Meter, *, dry_run: bool = False) -> Iterator[Pruned]:
-    """Delete what `keep` lets go, oldest first, once the latest is verified."""
+def prune(run: Run, keep: Keep, meter: Meter, *, dry_run: bool = False) -> Iterator[Pruned | Ruling]:
+    """Delete what `keep` lets go, oldest first, once the latest is verified. A `Ruling` is a folder that stays."""
     if run.is_one_checkpoint():
         raise UsageError(f"{run.url} is one checkpoint, and only a run can be pruned. Give the run's folder.")
     run.require_written()
     ledger = Ledger(run)
-    for entry in _choose(ledger, keep, meter, dry_run):
-        freed = _size_of(entry) if dry_run else delete_entry(ledger, entry)
-        if freed is not None:
+    for entry, reasons in _choose(ledger, keep, meter, dry_run):
+        if reasons:
+            yield Ruling(entry, reasons)
+        elif (freed := _size_of(entry) if dry_run else delete_entry(ledger, entry)) is not None:
             yield Pruned(entry, freed)
+        elif not dry_run and entry.id in ledger.view().ids:  # the last look before the deletion spared it
+            yield Ruling(entry, (Reason.CHANGED,))
 
 
 def require_sound(ledger: Ledger, latest: Entry, meter: Meter) -> None:
@@ -50,26 +53,38 @@ def require_sound(ledger: Ledger, latest: Entry, meter: Meter) -> None:
         ) from None
 
 
-def _choose(ledger: Ledger, keep: Keep, meter: Meter, dry_run: bool) -> list[Entry]:
+def _choose(ledger: Ledger, keep: Keep, meter: Meter, dry_run: bool) -> list[Ruling]:
     for _ in range(MAX_LISTINGS):
         # The highest generation may have a save under way. It is read first, so that a fence has taken effect.
         last_finished = highest_generation(ledger.store) - 1
         view, marks = ledger.refresh(), pins.Marks(ledger.store)
-        doomed = [
-            entry for entry in (*surplus(view, keep), *leftovers(view, last_finished)) if not marks.protect(entry)
-        ]
-        if any(entry.committed for entry in doomed):
+        commits = [_with_marks(one, marks) for one in judge_commits(view, keep)]
+        unfinished = [_with_marks(one, marks) for one in judge_unfinished(view, last_finished)]
+        if doomed := {one.entry.id: one for one in commits if not one.reasons}:
             try:
                 require_sound(ledger, view.commits[0], meter)
             except MissingFileError:
                 continue
             # That took time. Only what was surplus before it, and still is, may go.
-            still = {entry.id for entry in surplus(ledger.refresh(), keep)}
-            doomed = [entry for entry in doomed if entry.id in still or not entry.committed]
+            now = [_with_marks(one, marks) for one in judge_commits(ledger.refresh(), keep)]
+            leftover = {entry.id for entry, reasons in unfinished if not reasons}
+            commits = [
+                one if one.reasons else doomed.get(one.entry.id, Ruling(one.entry, (Reason.CHANGED,)))
+                for one in now
+                if one.entry.id not in leftover
+            ]
         if not dry_run:
             marks.drop_dead()
-        return sorted(doomed, key=lambda entry: entry.id)
+        rulings = {one.entry.id: one for one in (*unfinished, *commits)}  # a save may have been committed meanwhile
+        return [rulings[found] for found in sorted(rulings)]
     raise ledger.run.outrun()
+
+
+def _with_marks(ruling: Ruling, marks: pins.Marks) -> Ruling:
+    entry, reasons = ruling
+    if not marks.protect(entry):
+        return ruling
+    return Ruling(entry, (*reasons, Reason.PINNED if entry.id in marks.pinned else Reason.BEING_COPIED))
 
 
 def _size_of(entry: Entry) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -71,6 +72,34 @@ class Keep(NamedTuple):
         )
 
 
+class Reason(enum.Enum):
+    """Why a folder stays. docs/commands.md lists them."""
+
+    LATEST = "latest"
+    KEEP_LAST = "keep-last"
+    KEEP_EVERY = "keep-every"
+    BEST = "best"
+    NO_LIMIT = "no-keep-last"
+    NONE_SOUND = "none-sound"
+    UNREADABLE = "unreadable"
+    OTHER_RUN = "other-run"
+    OTHER_HISTORY = "other-history"
+    ABANDONED = "abandoned"
+    DAMAGED = "damaged"
+    UNFINISHED = "unfinished"
+    OTHER_FILES = "other-files"
+    PINNED = "pinned"
+    BEING_COPIED = "being-copied"
+    CHANGED = "changed"
+
+
+class Ruling(NamedTuple):
+    """A folder may go exactly if there is no reason for it to stay."""
+
+    entry: Entry
+    reasons: tuple[Reason, ...]
+
+
 def surplus(
     view: RunView,
     keep: Keep,
@@ -79,39 +108,67 @@ def surplus(
     damaged: Collection[CheckpointId] = (),
     seen: Line | None = None,
 ) -> list[Entry]:
-    """The commits that the policy lets go. On a store that `is_full`, those that take no place do not wait."""
+    """The commits that the policy lets go."""
+    rulings = judge_commits(view, keep, is_full=is_full, damaged=damaged, seen=seen)
+    return [entry for entry, reasons in rulings if not reasons]
+
+
+def judge_commits(
+    view: RunView,
+    keep: Keep,
+    *,
+    is_full: bool = False,
+    damaged: Collection[CheckpointId] = (),
+    seen: Line | None = None,
+) -> list[Ruling]:
+    """Why the policy keeps each commit. On a store that `is_full`, those that take no place do not wait."""
     sound = [entry for entry in view.commits if entry.summary and not (is_full and entry.id in damaged)]
     line = view.line
     current = [entry.summary for entry in sound if entry.summary and line.includes(entry.id, entry.job)]
     if keep.last is None or not current:
-        return []
+        reason = Reason.NO_LIMIT if keep.last is None else Reason.NONE_SOUND
+        return [Ruling(entry, (reason,)) for entry in view.commits]
     newest_of_step = {summary.step: summary.id for summary in reversed(current)}
     recent = sorted(newest_of_step.values(), reverse=True)[: keep.last]
-    kept = set(recent)
-    kept.update(found for step, found in newest_of_step.items() if keep.every and step % keep.every == 0)
+    kept = {Reason.LATEST: set(recent[:1]), Reason.KEEP_LAST: set(recent)}
+    kept[Reason.KEEP_EVERY] = {found for step, found in newest_of_step.items() if keep.every and step % keep.every == 0}
     if rule := current[0].best_rule:
-        kept.update(summary.id for summary in rank_by_metric(sound, line, rule)[: rule.keep])
+        kept[Reason.BEST] = {summary.id for summary in rank_by_metric(sound, line, rule)[: rule.keep]}
 
-    def can_go(entry: Entry) -> bool:
+    def reasons(entry: Entry) -> tuple[Reason, ...]:
         if entry.summary is None and not entry.is_damaged:
-            return False  # a newer format, a folder that someone renamed, or a manifest that the store withholds
+            # A newer format, a folder that someone renamed, or a manifest that the store withholds.
+            return (Reason.UNREADABLE,)
         if entry.summary is not None and entry.summary.run_id != current[0].run_id:
-            return False
+            return (Reason.OTHER_RUN,)
         if line.is_recorded and not line.has_seen(entry.id, entry.job):
             # It was copied here late. The history that needs the room may have left it behind.
             is_left_behind = seen and seen.has_seen(entry.id, entry.job) and not seen.competes(entry.id, entry.job)
-            return bool(is_full and is_left_behind and entry.id.step <= current[0].step)
-        if entry.summary is not None and line.competes(entry.id, entry.job) and entry.id in kept:
-            return False
+            return () if is_full and is_left_behind and entry.id.step <= current[0].step else (Reason.OTHER_HISTORY,)
+        rules = tuple(reason for reason, ids in kept.items() if entry.id in ids)
+        if entry.summary is not None and line.competes(entry.id, entry.job) and rules:
+            return rules
         if entry.summary is not None and line.includes(entry.id, entry.job):
-            return True
+            return ()
         # Abandoned and damaged checkpoints take no place, and stay until `last` good ones are newer.
-        return is_full or (len(recent) == keep.last and entry.id < recent[-1])
+        if is_full or (len(recent) == keep.last and entry.id < recent[-1]):
+            return ()
+        return (Reason.DAMAGED if entry.is_damaged else Reason.ABANDONED,)
 
-    return [entry for entry in view.commits if can_go(entry)]
+    return [Ruling(entry, reasons(entry)) for entry in view.commits]
 
 
 def leftovers(view: RunView, last_finished: int) -> list[Entry]:
     """The remains of saves and copies that will not be finished: those up to a generation."""
-    unfinished = (entry for entry in view.entries if not (entry.committed or entry.is_stray))
-    return [entry for entry in unfinished if entry.id.generation <= last_finished]
+    return [entry for entry, reasons in judge_unfinished(view, last_finished) if not reasons]
+
+
+def judge_unfinished(view: RunView, last_finished: int) -> list[Ruling]:
+    """Why each folder that has no manifest stays."""
+
+    def reasons(entry: Entry) -> tuple[Reason, ...]:
+        if entry.is_stray:
+            return (Reason.OTHER_FILES,)
+        return () if entry.id.generation <= last_finished else (Reason.UNFINISHED,)
+
+    return [Ruling(entry, reasons(entry)) for entry in view.entries if not entry.committed]
