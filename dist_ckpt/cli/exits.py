@@ -16,6 +16,7 @@ class Exit(enum.IntEnum):
     STORAGE = 5
     FAILED = 6
     INTERRUPTED = 130
+    PIPE_CLOSED = 141  # as if by SIGPIPE
 
 
 _CODES: tuple[tuple[type[Exception], Exit], ...] = (

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
 from typing import TYPE_CHECKING, Any
 
 from rich import filesize
 
 from dist_ckpt.cli import options
-from dist_ckpt.cli.output import age_text, metrics_text, say, say_json, table, time_text
+from dist_ckpt.cli.output import age_text, inert, metrics_text, say, say_json, table, terminal_too_narrow, time_text
 
 if TYPE_CHECKING:
     from dist_ckpt.run.entry import Entry
@@ -31,8 +32,7 @@ def listing(
         ]
         say_json({"location": run.url, "checkpoints": rows})
     elif listed:
-        heading = ["STEP", "AGE", "WORLD", "SIZE", "FOLDER", "MARKS", "METRICS"]
-        say(*table([heading, *(_row(entry, marks) for entry, marks in listed)], right=range(4)))
+        _print([_row(entry, marks) for entry, marks in listed])
     else:
         say(f"{run.url} has no checkpoint yet.")
 
@@ -49,6 +49,17 @@ def facts(entry: Entry) -> dict[str, Any]:
         "bytes": summary and summary.bytes,
         "metrics": summary.metrics if summary else {},
     }
+
+
+def _print(rows: list[list[object]]) -> None:
+    rows = [["STEP", "AGE", "WORLD", "SIZE", "FOLDER", "MARKS", "METRICS"], *rows]
+    lines = table(rows, right=range(4))
+    if columns := terminal_too_narrow(lines):  # the metrics go below
+        heading, *starts = table([row[:-1] for row in rows], right=range(4))
+        indent, lines = " " * (heading.index("STEP") + len("STEP  ")), [heading]
+        for start, row in zip(starts, rows[1:], strict=True):
+            lines += [start, *textwrap.wrap(inert(row[-1]), columns, initial_indent=indent, subsequent_indent=indent)]
+    say(*lines)
 
 
 def _row(entry: Entry, marks: list[str]) -> list[object]:

@@ -26,6 +26,7 @@ _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**
 Location = Annotated[str, typer.Argument(metavar="RUN", help="A run, or one checkpoint's folder: a path or a URL.")]
 Step = Annotated[str, typer.Option("--step", metavar="STEP", help='"latest", "best" or a step.')]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ShowAll = Annotated[bool, typer.Option("--all", help="One line for every name: do not fold repeated layers.")]
 Only = Annotated[
     list[str] | None, typer.Option("--only", metavar="NAME", help="Just this object, such as model. Can be repeated.")
 ]

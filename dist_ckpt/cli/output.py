@@ -6,12 +6,17 @@ import contextlib
 import datetime
 import json
 import math
+import os
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from dist_ckpt.cli.exits import Exit
+
 _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _WIDEST_PADDING = 72  # one very long name must not push every row off the screen
+_NARROWEST_NAME = 4
 
 
 def inert(text: object) -> str:
@@ -23,7 +28,7 @@ def inert(text: object) -> str:
 
 
 def say(*lines: object) -> None:
-    print("".join(f"{inert(line)}\n" for line in lines), end="", flush=True)
+    _write("".join(f"{inert(line)}\n" for line in lines))
 
 
 def complain(*lines: object) -> None:
@@ -32,18 +37,42 @@ def complain(*lines: object) -> None:
 
 def say_json(document: object, *, one_line: bool = False) -> None:
     """Strict JSON in ASCII. NaN and the infinities, which JSON lacks, become "nan", "inf" and "-inf"."""
-    print(json.dumps(_finite(document), indent=None if one_line else 2).replace("\x7f", "\\u007f"), flush=True)
+    _write(json.dumps(_finite(document), indent=None if one_line else 2).replace("\x7f", "\\u007f") + "\n")
 
 
 def table(rows: Sequence[Sequence[object]], right: Iterable[int] = (), indent: str = "") -> list[str]:
-    """Aligned lines. `right` numbers the columns that are aligned to the right."""
+    """Aligned lines. `right` numbers the columns that are aligned to the right. A row of one cell is left as it is."""
     cells, right = [[inert(cell) for cell in row] for row in rows], set(right)
-    widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in zip(*cells, strict=True)]
+    columns = zip(*(row for row in cells if len(row) > 1), strict=True)
+    widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in columns] or [0]
     pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
     return [
-        (indent + "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))).rstrip()
+        (indent + "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=False))).rstrip()
         for row in cells
     ]
+
+
+def section(title: str, rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """A titled table, if it has rows. On a narrow terminal, a name that leaves no room gets a line of its own."""
+    if not rows:
+        return
+    lines = table(rows, right, "  ")
+    if columns := terminal_too_narrow(lines):
+        rest = table([("", *row[1:]) for row in rows], right, "  ")
+        room = columns - max(map(len, rest))
+        if room >= _NARROWEST_NAME:
+            fitted: list[Sequence[str]] = []
+            for row in rows:
+                is_long = len(row) > 1 and len(inert(row[0])) > room
+                fitted += [row[:1], (" " * room, *row[1:])] if is_long else [row]
+            lines = table(fitted, right, "  ")
+    say("", title, *lines)
+
+
+def terminal_too_narrow(lines: Sequence[str]) -> int | None:
+    """Its width, if the output goes to a terminal that would break one of these lines."""
+    columns = shutil.get_terminal_size().columns
+    return columns if sys.stdout and sys.stdout.isatty() and max(map(len, lines)) > columns else None
 
 
 def age_text(seconds: float) -> str:
@@ -83,6 +112,14 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
     with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(inert(label), total=total)
         yield lambda done: bar.advance(task, done)
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # Typer would exit with 1, which scripts read as "found differences" or "found NaN"
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
+        sys.exit(Exit.PIPE_CLOSED)
 
 
 def _finite(value: Any) -> Any:

@@ -10,6 +10,7 @@ from rich import filesize
 
 from dist_ckpt.cli import options
 from dist_ckpt.cli.exits import Exit
+from dist_ckpt.cli.folding import fold_equal
 from dist_ckpt.cli.output import progress_bar, say, say_json
 from dist_ckpt.errors import UsageError
 
@@ -60,7 +61,10 @@ def _print(verdict: Verdict) -> None:
     say(f"step {'?' if verdict.step is None else verdict.step}: {_status(verdict)} ({size}{verdict.location})")
     for damage in verdict.damage:
         say(f"  {'' if damage.rank is None else f'rank {damage.rank}: '}{damage}")
-    for one in verdict.non_finite or ():
-        say(f"  {one.tensor}{'' if one.rank is None else f' on rank {one.rank}'}: {one.nan:,} NaN, {one.inf:,} inf")
+    counts = [
+        (one.tensor + ("" if one.rank is None else f" on rank {one.rank}"), f"{one.nan:,} NaN, {one.inf:,} inf")
+        for one in verdict.non_finite or ()
+    ]
+    say(*(f"  {': '.join(row)}" for row in fold_equal(counts)))
     if verdict.unreadable:
         say(f"  {verdict.unreadable}")
