@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 from dataclasses import dataclass, field
 
 from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
@@ -63,7 +64,10 @@ def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, a
         try:
             places.require_new()
         except CorruptCheckpointError as error:
-            advice = "Do that with torchrun itself, because `dist-ckpt resume` cannot see the script's options."
+            advice = (
+                "`dist-ckpt resume` cannot see that option, so start that one job with torchrun itself: "
+                f"`DIST_CKPT_RUN={shlex.quote(run.url)} torchrun ...`. After its first save, resume works again."
+            )
             raise CorruptCheckpointError(f"{error} {advice}") from None
         if step is not None or not allow_empty:
             hint = "." if step is not None else ", or pass --allow-empty to start a new run there."

@@ -63,8 +63,8 @@ MUTANTS = {
         "",
     ),
     # Deleting.
-    "latest is kept": ("run.retention:surplus", "kept = set(recent)", "kept = set()"),
-    "unseen work is kept": ("run.retention:surplus", "line.is_recorded and", "False and"),
+    "latest is kept": ("run.retention:judge_commits", "if entry.id in ids", "if entry.id in ids - set(recent)"),
+    "unseen work is kept": ("run.retention:judge_commits", "line.is_recorded and", "False and"),
     "best across a takeover": ("run.branch:Branch.take_over", "line.contenders | contenders", "line.contenders"),
     "best of a sibling": ("run.branch:Branch._is_overtaken", "is_sibling or ", ""),
     "fence before retention": (
@@ -78,7 +78,7 @@ MUTANTS = {
     "committed since the listing": (_DELETE, "MANIFEST in sizes", "False"),
     "sync before deleting files": (_DELETE, "_sync_unless_gone(folder)", "pass"),
     "deleting mark": ("run.pins:pin", 'found in Marks(run).marked("deleting")', "False"),
-    "room in a full backup": ("run.retention:surplus", "is_full and is_left_behind", "False"),
+    "room in a full backup": ("run.retention:judge_commits", "is_full and is_left_behind", "False"),
     "room on a full store": ("protocol.housekeeping:Housekeeper.after_failure", "is_full=is_full", "is_full=False"),
 }
 
