@@ -239,10 +239,12 @@ def test_a_gateway_without_a_route_is_waited_for_at_a_ranks_first_request(s3_loc
     assert (rule.hits, store.read("file", 4)) == (3, b"data")
 
 
-def test_ctrl_c_stops_a_request_that_uses_the_callers_memory():
+def test_ctrl_c_stops_a_request_that_uses_the_callers_memory(request):
     stopped = []
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
-    async def request():
+    async def slow():
         try:
             await asyncio.sleep(0.1)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -251,7 +253,7 @@ def test_ctrl_c_stops_a_request_that_uses_the_callers_memory():
             stopped.append(True)
 
     with pytest.raises(KeyboardInterrupt):
-        network.finish(request(), 60, "")
+        network.finish(slow(), 60, "")
     assert stopped
 
 
