@@ -20,6 +20,7 @@ from dist_ckpt.run.view import parse_which
 from dist_ckpt.schedule.notices import CloudNotice
 from dist_ckpt.schedule.policy import Policy
 from dist_ckpt.schedule.scheduler import Scheduler
+from dist_ckpt.sources.renaming import Renaming
 from dist_ckpt.state.live import LiveState
 from dist_ckpt.storage import Location
 from dist_ckpt.threads import holding_ctrl_c
@@ -223,12 +224,17 @@ class Checkpointer:
         strict_config: bool = False,
         read_back: bool = False,
         low_memory: bool | None = None,
+        rename: Mapping[str, str] | Callable[[str], str] | None = None,
+        skip: str | Iterable[str] | None = None,
+        allow_grow: bool = False,
     ) -> Restored | None:
         """Loads a checkpoint into the state. All ranks check and verify it before any live object changes.
 
         Args:
             which: "latest", "best" or a step. Only "latest" falls back to an older checkpoint if one is damaged.
-            source: Another run, or one checkpoint's folder, to read from.
+            source: Another run or one checkpoint's folder to read from, or what another tool wrote: a safetensors
+                file or folder, a `torch.save` file or a stock DCP folder. Bare weights go into the module that `only`
+                names, or into the state's one module.
             only: The name of one object in the state, or several. Nothing else is read.
             rng: Whether to restore the global random generators. The default is yes, or no if `only` is given.
             allow_cast: Casts stored tensors to the dtypes of the live ones.
@@ -238,6 +244,9 @@ class Checkpointer:
             read_back: Afterwards compares the live tensors, on their devices, with the stored bits.
             low_memory: True verifies in one pass and reads again in a second. False reads once, into a copy. By
                 default a local disk is read twice, and any other store only if there is no room for the copy.
+            rename: Old prefixes with their new ones, or a function, for the checkpoint's names within a module.
+            skip: One or several globs of names within a module. They are ignored in the checkpoint and in the state.
+            allow_grow: Lets a smaller stored tensor fill the leading corner of a module's. The rest stays as built.
 
         Returns:
             A `Restored`, or None if "latest" was asked for and the run has never had a checkpoint.
@@ -249,17 +258,28 @@ class Checkpointer:
                 checkpoints, and they are gone.
             DivergedError: The run and its backup hold histories that have parted.
             FormatVersionError: A newer release wrote the checkpoint.
+            UnsupportedStateError: The `source` holds a pickle that could run code.
             StorageError: The store refused or did not answer.
             PartialRestoreError: An object failed after others had changed. Saves are refused until a restore succeeds.
             UsageError: An argument is invalid, or differs between ranks.
 
         Example:
             if ckpt.restore() is None:
-                ckpt.restore("best", source="runs/pretrained", only="model")
+                ckpt.restore("best", source="runs/pretrained", only="model", skip="head.*")
         """
         # A bad argument is raised before the ranks meet, or it would leave the others in a collective.
+        renaming = Renaming.of(rename, skip)
         options = RestoreOptions.of(
-            only, rng, allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory
+            only,
+            rng,
+            allow_cast,
+            allow_missing,
+            allow_extra,
+            strict_config,
+            read_back,
+            low_memory,
+            renaming,
+            allow_grow,
         )
         loader = LiveLoader(self._state, options, self._settings.config, self._job.group, self._snapshot)
         wanted, store = parse_which(which), self._settings.open_source(source)

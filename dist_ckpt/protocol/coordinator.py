@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from dist_ckpt.errors import FencedError, StorageError, UsageError
+from dist_ckpt.errors import FencedError, StorageError, UsageError, some
 from dist_ckpt.events import Reporter, log
 from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.document import seal
@@ -45,7 +45,14 @@ class Coordinator:
     def open(self) -> str:
         """Returns the job's id."""
         self.provenance = self.settings.provenance()  # the git commit may move on before the first save
-        self.run.is_one_checkpoint()  # refuses places that only look like an empty run
+        if others := self.run.others_checkpoints():  # also refuses places that only look like an empty run
+            log.warning(
+                "%s holds another tool's checkpoints (%s) and none of dist_ckpt's, so restore() does not load them. "
+                "To go on from one, call restore(source=%r).",
+                self.run.url,
+                some(reversed(others), 3),
+                self.run.store.url_of(others[-1]),
+            )
         self.lease.note(self.run.store)
         if self.backup is not None:
             with contextlib.suppress(StorageError):  # a backup never stops training; restore() reports it

@@ -107,6 +107,9 @@ class Job:
             restore.apply()
             summary, is_whole = restore.checkpoint.summary, loader.covers(restore.checkpoint)
             self._is_partly_restored = was_partly_restored and not is_whole
+            if loader.is_altered or not restore.checkpoint.has_checksums:  # no checkpoint of this run is that state
+                self._evaluated = None
+                return restore
             if all(restore.checkpoint.url != store.url_of(summary.id.folder) for store in self.settings.stores):
                 return restore
             if not is_whole:

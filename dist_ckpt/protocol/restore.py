@@ -6,7 +6,13 @@ import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, DivergedError, PartialRestoreError
+from dist_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    DivergedError,
+    PartialRestoreError,
+)
 from dist_ckpt.events import Event, Reporter
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import CheckpointId
@@ -17,6 +23,8 @@ from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Search
 from dist_ckpt.run.view import Which
 from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.foreign.checkpoint import ForeignCheckpoint
+from dist_ckpt.sources.foreign.finding import Found, find_foreign
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.storage import Store
 
@@ -28,6 +36,7 @@ class Loader(ABC):
     wants_all: bool  # whether no `only` was given
     reads_back: bool
     bytes_read = 0
+    is_altered = False  # whether names or shapes were changed on the way; the same on all, once `read` has been called
     shares = False  # whether any ranks pass on what they read; the same on all, once `read` has been called
 
     @abstractmethod
@@ -75,7 +84,8 @@ class _Offer(NamedTuple):
     skipped: list[Event]
     store: int = 0
     folder: str = ""
-    manifest: bytes | None = None  # None if there is no checkpoint
+    manifest: bytes | None = None
+    foreign: Found | None = None  # another tool's files, in place of a manifest; with neither, there is no checkpoint
 
 
 class Restore:
@@ -100,7 +110,7 @@ class Restore:
         self._started = self._stores[0].runtime.monotonic()
         self._places: Places | None = None  # on the leader
         self._search: Search | None = None  # on the leader
-        self.checkpoint: Checkpoint
+        self.checkpoint: Readable
         self.skipped: list[Event] = []
         self.verdict: Any = None
 
@@ -113,7 +123,7 @@ class Restore:
             for event in offer.skipped[len(self.skipped) :]:
                 self.skipped.append(event)
                 self._report(event)
-            if offer.manifest is None:
+            if offer.manifest is None and offer.foreign is None:
                 return False
             try:
                 self.verdict = group.decide(loader.judge, self._check, offer, streams)
@@ -122,6 +132,8 @@ class Restore:
                     group.gather(loader.share, False, slow=True)
                 group.gather(loader.build)  # after this, and not before, every rank knows that every rank can go on
             except CorruptCheckpointError as error:
+                if offer.foreign:  # there is nothing to fall back to
+                    raise
                 damage = str(error)
             else:
                 return True
@@ -157,6 +169,8 @@ class Restore:
 
     def _choose(self, damage: str | None) -> _Offer:
         if self._search is None:
+            if foreign := self._find_foreign():
+                return _Offer([], foreign=foreign)
             self._places = places = self._open_places()
             rollback = self._handoff.steer(places, [store.url for store in self._stores]) if self._handoff else None
             self._is_plain &= rollback is None
@@ -176,6 +190,16 @@ class Restore:
             return _Offer(skipped, urls.index(folder.url), "", checkpoint.manifest_bytes)
         return _Offer(skipped, urls.index(folder.parent().url), folder.name, checkpoint.manifest_bytes)
 
+    def _find_foreign(self) -> Found | None:
+        if self._source is None or len(self._stores) > 1:
+            return None
+        found = find_foreign(self._source)
+        if found and self._which not in ("latest", found.catalog.step):
+            raise CheckpointNotFoundError(
+                f"{self._source.url} is one checkpoint, of step {found.catalog.step}. Leave out {self._which!r}."
+            )
+        return found
+
     def _open_places(self) -> Places:
         if self._source is None:
             return self._coordinator.places()
@@ -188,7 +212,11 @@ class Restore:
 
     def _check(self, offer: _Offer, streams: dict[str, list[Any]]) -> Any:
         self._stores[offer.store].vouch()
-        self.checkpoint = Checkpoint(self._stores[offer.store].child(offer.folder), offer.manifest)
+        if offer.foreign and self._source:
+            self._source.vouch()
+            self.checkpoint = ForeignCheckpoint(self._source, offer.foreign)
+        else:
+            self.checkpoint = Checkpoint(self._stores[offer.store].child(offer.folder), offer.manifest)
         return self._loader.check(self.checkpoint, streams)
 
 

@@ -10,6 +10,7 @@ from dist_ckpt.format.names import GENERATIONS, MANIFEST, CheckpointId, is_own_f
 from dist_ckpt.run.entry import Entry, read_entry
 from dist_ckpt.run.view import ALL, RunView, Which
 from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.foreign.names import others_checkpoints
 from dist_ckpt.storage import Store
 
 MAX_LISTINGS = 20
@@ -66,6 +67,12 @@ class Run:
     def is_one_checkpoint(self) -> bool:
         """Whether the location is one checkpoint and not a run. Refuses those that only look like an empty run."""
         return self._is_one_checkpoint(self.store.names())
+
+    def others_checkpoints(self) -> list[str]:
+        """The names of another tool's checkpoints here, if there is none of ours. Refuses as `is_one_checkpoint` does."""
+        names = self.store.names()
+        has_ours = self._is_one_checkpoint(names) or any(map(CheckpointId.parse, names))
+        return [] if has_ours else others_checkpoints(names)
 
     def around(self) -> tuple[Run, CheckpointId] | None:
         """For one checkpoint: the run that it is part of, and its id there. None if it was copied out of its run."""
@@ -145,6 +152,7 @@ class Run:
             )
         if ".metadata" in names:
             raise UsageError(
-                f"{self.url} is a stock DCP checkpoint. Load it with dcp.load, then save to a new location."
+                f"{self.url} is a stock DCP checkpoint. Give the run a new location, and load this one with "
+                "Checkpointer.restore(source=...) or with dcp.load."
             )
         return False

@@ -39,13 +39,14 @@ class ChunkRead(NamedTuple):
     start: int
     stop: int
     sink: memoryview | Consumer | None = None
+    box: Box | None = None  # if given, a consumer needs only the bytes of this part of the chunk
 
     @staticmethod
     def covering(tensor: StoredTensor, chunk: int, shape: Shape, box: Box) -> ChunkRead:
         """The shortest run of bytes that holds `box`, which is counted from the corner of a chunk of `shape`."""
         width, elements = ITEM_SIZES[tensor.dtype], math.prod(shape)
         start, stop = (0, elements) if box.sizes == shape else box.flat_range(shape)
-        return ChunkRead(tensor, chunk, elements * width, start * width, stop * width)
+        return ChunkRead(tensor, chunk, elements * width, start * width, stop * width, box=box)
 
 
 class Verified(NamedTuple):
@@ -60,6 +61,11 @@ class Readable(ABC):
     summary: Summary
     contents: Contents
     config: dict[str, Any] | None
+    has_checksums = True
+
+    @property
+    def saved_world_size(self) -> int:
+        return self.summary.world_size
 
     @abstractmethod
     def value(self, key: str, rank: int | None = None) -> Tree:

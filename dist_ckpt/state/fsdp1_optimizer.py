@@ -46,6 +46,11 @@ class FlatOptimizerAdapter(OptimizerAdapter):
         self._slices = {parameter: slices[id(parameter)] for parameter in given if id(parameter) in slices}
         self._model_slices = slices
         self._joined: list[dict[str, PlannedValue]] = []  # the saved states that become one
+        self.has_flat_parameters = any(len(ones) > 1 for ones in self._slices.values())
+
+    def parameters_by_group(self) -> list[list[tuple[str, torch.Tensor]]]:
+        with self._unflattened():
+            return super().parameters_by_group()
 
     def specialized(self, saved: ObjectEntry | None) -> Adapter:
         """A state dict of the optimizer's own making is stored as each rank has it."""

@@ -59,7 +59,7 @@ class LiveState:
         with rng.keep_global_rng():  # a state_dict() may draw from it
             for key, stream in rng.global_streams(self._devices()).items():
                 rng.StreamAdapter(key, stream).capture(out)
-            self._name_parameters()
+            self.name_parameters()
             for adapter in self.adapters:
                 if isinstance(_inner(adapter), FolderAdapter):
                     continue
@@ -102,7 +102,7 @@ class LiveState:
 
     def _plan_objects(self, source: Source, only: Collection[str] | None, add_groups: bool) -> None:
         self._chosen: list[Adapter] = []
-        self._name_parameters()
+        self.name_parameters()
         groups = SavedGroups(source.checkpoint, self._parameters() if add_groups else {})
         for adapter in map(_inner, self.adapters):
             if isinstance(adapter, OptimizerAdapter | stateful.SchedulerAdapter):
@@ -182,7 +182,7 @@ class LiveState:
                     found[key] = tensor
         return found
 
-    def _name_parameters(self) -> None:
+    def name_parameters(self) -> None:
         names: dict[int, ParameterName] = {}
         for adapter in self.adapters:
             role = Role.SHARED if isinstance(adapter, ModuleAdapter) else Role.LOOSE

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from xxhash import xxh3_64_intdigest
 
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.keys import join_key, split_key
@@ -20,6 +22,7 @@ from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, Role, tensor_node
 from dist_ckpt.state.fsdp1 import FlatModel, units_of
 from dist_ckpt.state.module_names import ModuleNames, Place
+from dist_ckpt.state.report import Coverage
 from dist_ckpt.state.sharded_tensor import from_stand_in, to_stand_in
 from dist_ckpt.state.source import Planned, Source, built
 from dist_ckpt.state.stand_in import StandIn
@@ -80,23 +83,31 @@ class ModuleAdapter(Adapter):
         self._unsaved.capture(out)
 
     def plan(self, source: Source) -> None:
+        loaded: dict[str, StoredTensor | None] = {}
+        globs = source.renaming.globs
+        skipped = {name for name, key in self._keys.items() if globs and source.renaming.skips(split_key(key)[1])}
+        skipped_tensors = {id(self._state[name]) for name in skipped if is_dense(self._state[name])}
+        source.report.is_altered |= bool(skipped)
         for name, live in self._state.items():
             key = self._keys[name]
             stored_key = key if source.has_tensor(key) else None
             if source.has_value(key):
                 tree = source.tree(key)
                 if not (is_dense(live) and tag_of(tree) == "tensor"):
-                    self._replaced[name] = self._plan_other(source, name, tree)
+                    self._replaced[name], loaded[name] = self._plan_other(source, name, tree), None
                     continue
                 stored_key = stored_key or tree["key"]  # it has both if it was tied on some pipeline stages only
             if stored_key is None:
-                source.report.note_missing(key)
+                if name not in skipped and id(live) not in skipped_tensors:
+                    source.report.note_missing(key)
                 continue
-            stored = source.stored(stored_key)
+            stored = loaded[name] = source.stored(stored_key)
             if is_dense(live) and not _takes_any_shape(name, live, stored.shape):
                 if self._is_for_hooks(source, name, live, stored):
                     self._for_hooks.append(name)
                     self._replaced[name] = source.new({}, stored, live)
+                elif source.may_grow(stored, live):
+                    source.overwrite_corner(key, stored, live)
                 else:
                     source.overwrite(key, stored, live)
             elif is_lazy(live):
@@ -109,6 +120,7 @@ class ModuleAdapter(Adapter):
         self._plan_created(source)
         self._context = self._plan_context(source) if self._for_hooks else {}
         self._unsaved.compare(source)
+        source.report.coverage[self.key] = self._coverage(source, loaded)
 
     def build(self, source: Source) -> None:
         self._value = {}
@@ -144,6 +156,19 @@ class ModuleAdapter(Adapter):
             for name, key in self._keys.items()
             if source.has_value(key) or source.has_tensor(key)
         }
+
+    def _coverage(self, source: Source, loaded: dict[str, StoredTensor | None]) -> Coverage:
+        sizes = {name: one.numel() if is_dense(one) and not is_lazy(one) else 0 for name, one in self._state.items()}
+        grown = {name: math.prod(one.shape) for name, one in loaded.items() if one and one.key in source.grown}
+        created = self._keys.keys() - sizes.keys()
+        return Coverage(
+            names=xxh3_64_intdigest(ascii(list(self._keys.values())).encode()),
+            tensors=len(self._keys),
+            loaded=len(loaded) + len(created),
+            grown=len(grown),
+            elements=sum(sizes.values()),
+            loaded_elements=sum(grown.get(name, sizes[name]) for name in loaded),
+        )
 
     def _plan_other(self, source: Source, name: str, tree: Any) -> Planned:
         key, live = self._keys[name], self._state[name]

@@ -10,13 +10,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError, some
-from dist_ckpt.format.keys import group_key, join_key, state_key, stray_key, unnamed
+from dist_ckpt.format.keys import group_key, join_key, split_key, state_key, stray_key, unnamed
+from dist_ckpt.format.layout import Shape
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.state import sharding
 from dist_ckpt.state.adapter import Adapter, dense_tensors
 from dist_ckpt.state.capture import Capture, LiveValue, Role
+from dist_ckpt.state.grown_state import can_be_padded, shape_before_growth
 from dist_ckpt.state.held import Held, held_by, saved_classes
 from dist_ckpt.state.ownership import is_kept_elsewhere, is_stock, keeper, state_record, untouched
 from dist_ckpt.state.saved_groups import AddedGroup, SavedGroups, group_record
@@ -53,6 +55,7 @@ class OptimizerAdapter(Adapter):
     kind = "optimizer"
     order = 2
     saved_groups: SavedGroups
+    has_flat_parameters = False
 
     def __init__(self, key: str, obj: Any) -> None:
         super().__init__(key, obj)
@@ -94,6 +97,12 @@ class OptimizerAdapter(Adapter):
                 names[id(parameter)] = ParameterName(unnamed(str(strays)), Role.LOOSE, is_stored=False)
                 strays += 1
         return names
+
+    def parameters_by_group(self) -> list[list[tuple[str, torch.Tensor]]]:
+        """With the keys that name them."""
+        groups = [[(self._names[id(one)].name, one) for one in group["params"]] for group in self.obj.param_groups]
+        del self._names  # a restore may yet add groups
+        return groups
 
     def _with_added(self, optimizer: Any) -> list[dict[str, Any]]:
         return [*optimizer.param_groups, *({"params": list(group.values())} for group in self._added)]
@@ -158,15 +167,22 @@ class OptimizerAdapter(Adapter):
         self._planned_states: dict[int, tuple[PlannedValue, list[str]]] = {}
         for group, plan in zip(self._with_added(self._inner), self._groups, strict=True):
             for parameter in group["params"]:
-                key = state_key(self.key, self._names[id(parameter)].name)
+                name = self._names[id(parameter)].name
+                key = state_key(self.key, name)
                 if not source.has_value(key):
-                    source.report.note_missing(key)
+                    if not source.renaming.skips(split_key(name)[1]):
+                        source.report.note_missing(key)
                     continue
                 view = keeper(source, key)
                 record = state_record(view.tree(key), key)
                 is_dropped = not self._inner.state.get(parameter) and is_kept_elsewhere(source, key, record)
                 live = dense_tensors(self._inner.state.get(parameter, {}), key)
-                place = functools.partial(self._place, view, key, record, parameter, live, plan.counts_on_device)
+                before = shape_before_growth(view, name, parameter) if source.allow_grow else None
+                if before is not None and not can_be_padded(view, record["state"], before, parameter):
+                    is_dropped = True  # it starts afresh
+                place = functools.partial(
+                    self._place, view, key, record, parameter, live, plan.counts_on_device, before
+                )
                 planned = view.subtree(key, None if is_dropped else record["state"], place)
                 self._planned_states[id(parameter)] = planned, record.get("derived", [])
         self._planned = source.value(self.key)
@@ -229,6 +245,7 @@ class OptimizerAdapter(Adapter):
         parameter: torch.Tensor,
         live_state: Mapping[str, torch.Tensor],
         counts_on_device: bool,
+        saved_shape: Shape | None,
         node: Tree,
         stored: StoredTensor,
     ) -> torch.Tensor:
@@ -242,6 +259,8 @@ class OptimizerAdapter(Adapter):
         is_offloaded = record.get("on_accelerator") and not node.get("accelerator")
         device = CPU if is_offloaded else parameter.device
         has_its_shape = not is_lazy(parameter) and stored.shape == tuple(parameter.shape)
+        if stored.shape == saved_shape:  # the parameter has grown
+            return source.padded(stored, sharding.new_like(parameter, dtype, device))
         if has_its_shape and not is_counter and ("sharded" in node) == ("sharded" in record):
             fits = (
                 live is not None and live.dtype == dtype and live.device == device and _is_sharded_like(live, parameter)

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_ckpt.format.keys import public_name
+
+
+class Coverage(NamedTuple):
+    """How much of a module's tensors the checkpoint has."""
+
+    names: int  # a digest, which tells pipeline stages apart
+    tensors: int
+    loaded: int
+    grown: int
+    elements: int
+    loaded_elements: int
 
 
 class RestoreReport:
@@ -19,6 +30,10 @@ class RestoreReport:
         self.reseeded: list[str] = []
         self.borrowed: dict[str, int] = {}
         self.config_changes: dict[str, tuple[Any, Any]] = {}
+        self.coverage: dict[str, Coverage] = {}  # by module
+        self.renamed: dict[str, str] = {}  # a digest of each module's new names
+        self.skipped_in: set[str] = set()  # the modules of which `skip` hid stored entries
+        self.is_altered = False  # whether `rename`, `skip` or `allow_grow` made a difference
 
     def refuse(self, problem: str) -> None:
         self.problems.append(problem)

@@ -15,12 +15,14 @@ from dist_ckpt.format.keys import is_chosen, is_ranks_key, is_subclass_key, owne
 from dist_ckpt.format.manifest import ObjectEntry
 from dist_ckpt.format.tree import Tree, tensor_nodes
 from dist_ckpt.sources.readable import Readable, StoredTensor
+from dist_ckpt.sources.renaming import Renaming
 from dist_ckpt.sources.subclasses import packed_record, record_of
 from dist_ckpt.state import sharding
 from dist_ckpt.state.capture import identity, is_subclass
 from dist_ckpt.state.chunked import is_chunked
 from dist_ckpt.state.decode import decode
 from dist_ckpt.state.flattening import can_flatten, flatten, local_of
+from dist_ckpt.state.growing import corner_reads, has_grown
 from dist_ckpt.state.loans import Loans
 from dist_ckpt.state.memory import Arrangement, Claims, is_ordinary
 from dist_ckpt.state.reads import ShardRead
@@ -60,6 +62,8 @@ class Source:
         self.checkpoint, self.rank, self.world_size, self.allow_cast = checkpoint, rank, world_size, allow_cast
         self.resized = world_size != checkpoint.summary.world_size
         self.report = RestoreReport()
+        self.renaming, self.allow_grow = Renaming(), False
+        self.grown: set[str] = set()  # the stored keys that fill only the corner of a tensor
         self.new_reads: list[ShardRead] = []
         self.live_reads: list[ShardRead] = []  # may not be written to until every rank has verified its data
         self.expanded: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # arguments of `write_expanded`, by name
@@ -177,7 +181,8 @@ class Source:
             return tensor
         shard = self._shard_of(tensor, name)
         if shard.shape != stored.shape:
-            self.report.refuse(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.")
+            hint = " See allow_grow=True." if has_grown(stored.shape, shard.shape) and not self.allow_grow else ""
+            self.report.refuse(f"{name} has shape {stored.shape} in the checkpoint and {shard.shape} here.{hint}")
         elif shard.local.is_conj() or shard.local.is_neg():
             self.report.refuse(f"{name} is a lazily conjugated view here. Call resolve_conj() on it.")
         elif self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
@@ -193,6 +198,35 @@ class Source:
                 copies = [self._fill(s, sharding.new_like(tensor, torch_dtype(s.dtype))) for s in (earlier, stored)]
                 self._ties.setdefault(name, []).append((earlier.key, copies))
         return tensor
+
+    def may_grow(self, stored: StoredTensor, tensor: torch.Tensor) -> bool:
+        if not (self.allow_grow and has_grown(stored.shape, tensor.shape)):
+            return False
+        return not (is_subclass(tensor) or _is_expanded(tensor) or record_of(self.checkpoint, stored.key))
+
+    def overwrite_corner(self, name: str, stored: StoredTensor, tensor: torch.Tensor) -> None:
+        """Like `overwrite`, for a live tensor that has grown."""
+        shard = self._shard_of(tensor, name)
+        if self.may_cast(name, torch_dtype(stored.dtype), tensor.dtype):
+            earlier, _ = self._filled.setdefault(identity(tensor, shard), (stored, tensor))
+            if earlier is stored:
+                self._take(tensor)
+                self.live_reads += self._corner_reads(stored, shard)
+            elif earlier.key != stored.key:
+                copies = [self.padded(s, sharding.new_like(tensor, torch_dtype(s.dtype))) for s in (earlier, stored)]
+                self._ties.setdefault(name, []).append((earlier.key, copies))
+
+    def padded(self, stored: StoredTensor, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `fill`, with zeros around the corner."""
+        shard = sharding.local_shard(tensor, stored.key)
+        shard.local.zero_()
+        self.new_reads += self._corner_reads(stored, shard)
+        return tensor
+
+    def _corner_reads(self, stored: StoredTensor, shard: LocalShard) -> list[ShardRead]:
+        self.grown.add(stored.key)
+        self.report.is_altered = True
+        return corner_reads(stored, shard)
 
     def is_first_name(self, name: str, stored: StoredTensor, subclass: torch.Tensor) -> bool:
         """False if the live tensor is being restored under another name already."""

@@ -66,7 +66,8 @@ class Intake:
         with self._uploads.finishing():
             if self._verified:
                 self._verified.deliver()
-                self.bytes_read += 0 if self._is_local else self._verified.size
+                is_fetched_twice = self._checkpoint.has_checksums and not self._is_local
+                self.bytes_read += self._verified.size if is_fetched_twice else 0
             self._deliver_copies()
         # Writing to memory is unknown to autograd, which must refuse a backward pass over the old values.
         torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])

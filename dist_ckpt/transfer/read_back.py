@@ -5,6 +5,7 @@ from __future__ import annotations
 from dist_ckpt.dcp.reader import read_tensors
 from dist_ckpt.errors import CheckpointError, some
 from dist_ckpt.state.capture import Capture
+from dist_ckpt.state.growing import corner_reads
 from dist_ckpt.state.reads import Action, ShardRead
 from dist_ckpt.state.source import Source
 
@@ -14,8 +15,10 @@ def read_back(source: Source, now: Capture) -> None:
     subclasses = {key: parts for key, parts in source.subclasses.asked.items() if key in held}
     inner = {part.stored.key for parts in subclasses.values() for part in parts.values()}
     asked = {read.stored.key: read.stored for read in (*source.new_reads, *source.live_reads)}
-    reads = [ShardRead(asked[key], shard) for key, shard in held.items() if key in asked and key not in inner]
+    whole = asked.keys() - inner - source.grown
+    reads = [ShardRead(asked[key], shard) for key, shard in held.items() if key in whole]
     wrong = [read.stored.key for read in reads if read.stored.shape != read.shard.shape]
+    reads += [read for key in source.grown & asked.keys() & held.keys() for read in corner_reads(asked[key], held[key])]
     for key, parts in subclasses.items():
         tensors = now.inner_tensors.get(key, {})
         for name, part in parts.items():

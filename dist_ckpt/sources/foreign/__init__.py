@@ -1,0 +1,1 @@
+"""Checkpoints that other tools wrote: safetensors, `torch.save` files and stock DCP folders."""

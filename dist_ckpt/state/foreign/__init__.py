@@ -1,0 +1,1 @@
+"""Fitting what another tool saved to the live objects."""
