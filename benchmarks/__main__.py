@@ -12,12 +12,15 @@ import warnings
 
 import torch
 
-from benchmarks import messages, report, resources, scale, timing
+from benchmarks import messages, report, resources, scale, timing, warm_start
 from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
 
-RACES = ("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput")
+RACES = (
+    *("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput"),
+    "safetensors",
+)
 FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list")
 PAIR = ["dist_ckpt", "DCP"]
 
@@ -39,6 +42,9 @@ def race(part, folder, names, repeats, figures):
             results = on_ranks(4, timing.replicated_s3, "s3://bucket/replicated", sharers, repeats)
         figures["checkpoints fetched by 4 DDP ranks together"] = round(sum(share for _, share in results), 3)
         return results[0][0]
+    if part == "safetensors":
+        on_ranks(1, warm_start.write, folder)
+        return on_ranks(2, warm_start.race, folder, repeats)[0]
     if part == "resharded":
         on_ranks(4, timing.save_for_resharding, folder, PAIR)
         results = on_ranks(3, timing.resharded, folder, PAIR, repeats)

@@ -17,6 +17,11 @@ def _block():
 
 def gpt2(layers=12, layout="fsdp", vocabulary=50257):
     """GPT-2 small's shapes with AdamW's moments: 1.5 GB with 12 layers, 0.8 GB with 4."""
+    return _with_moments(gpt2_model(layers, layout, vocabulary), seed=dist.get_rank() if layout == "fsdp" else 0)
+
+
+def gpt2_model(layers, layout, vocabulary=50257):
+    """Its weights are not initialised."""
     with torch.device("meta"):
         blocks = [_block() for _ in range(layers)]
         model = nn.Sequential(nn.Embedding(vocabulary, WIDTH), nn.Embedding(1024, WIDTH), *blocks, nn.LayerNorm(WIDTH))
@@ -24,8 +29,7 @@ def gpt2(layers=12, layout="fsdp", vocabulary=50257):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh)
-    model.to_empty(device="cpu")
-    return _with_moments(model, seed=dist.get_rank() if layout == "fsdp" else 0)
+    return model.to_empty(device="cpu")
 
 
 def small_tensors():

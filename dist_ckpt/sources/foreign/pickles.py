@@ -30,9 +30,9 @@ from dist_ckpt.sources.foreign.window import Window
 _STORAGE_TYPES = {
     f"torch.{kind}Storage": dtype
     for kind, dtype in {
-        **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-        **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
-        **{"ComplexFloat": "complex64", "ComplexDouble": "complex128", "storage.Untyped": "uint8"},
+        "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
+        "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
+        "ComplexFloat": "complex64", "ComplexDouble": "complex128", "storage.Untyped": "uint8",
     }.items()
 }
 _FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (int, float, str, bool, list, dict, set, tuple)}

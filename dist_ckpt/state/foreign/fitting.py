@@ -81,8 +81,8 @@ def _value(checkpoint: ForeignCheckpoint, adapter: Adapter, saved: Any, inner: s
     if isinstance(adapter, rng.StreamAdapter) and isinstance(saved, FileTensor):  # as torch.Generator gives it
         return checkpoint.bytes_of(saved)
     live = _live_value(adapter)
-    if checkpoint.catalog.is_flattened and not inner:
-        saved = unflattened_like(saved, live)
+    if checkpoint.catalog.is_flattened:
+        saved = unflattened_like(saved, live, inner)
     if isinstance(adapter, SchedulerAdapter):
         # The file does not name the scheduler's class, and load_state_dict would take any other's state.
         has = saved if isinstance(saved, dict) else {}

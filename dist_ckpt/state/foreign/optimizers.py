@@ -149,7 +149,8 @@ class ForeignOptimizer:
             if tensor.shape == shape or tensor.shape == (1,) or (may_grow and has_grown(tensor.shape, shape)):
                 continue
             if is_elementwise or isinstance(parameter, DTensor):
-                raise self._mismatch(f"has state of shape {tensor.shape} for {name}, which has the shape {shape}")
+                hint = " (see allow_grow=True)" if has_grown(tensor.shape, shape) else ""
+                raise self._mismatch(f"has state of shape {tensor.shape} for {name}, which has the shape {shape}{hint}")
 
     def _mismatch(self, problem: str) -> StateMismatchError:
         return StateMismatchError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from dist_ckpt.errors import UnsupportedStateError
@@ -41,11 +41,20 @@ class ForeignEncoder(Encoder):
         raise AssertionError("another tool's values hold no live tensors")
 
 
-def unflattened_like(saved: Any, live: Any) -> Any:
-    """DCP stores every key as text, forgets a dict's class and drops empty dicts. The live value shows them."""
+def unflattened_like(saved: Any, live: Any, kept: Container[int]) -> Any:
+    """DCP stores every key as text, forgets a dict's class and drops empty dicts. The live value shows them.
+
+    The values whose ids are `kept` belong to other objects, and stay as they are.
+    """
+    if id(saved) in kept:
+        return saved
     if isinstance(saved, list) and isinstance(live, list):
         dropped = live[len(saved) :] if all(map(is_hollow, live[len(saved) :])) else []
-        return [*map(unflattened_like, saved, live), *saved[len(live) :], *copy.deepcopy(dropped)]
+        return [
+            *(unflattened_like(*pair, kept) for pair in zip(saved, live, strict=False)),
+            *saved[len(live) :],
+            *copy.deepcopy(dropped),
+        ]
     if not (isinstance(saved, dict) and isinstance(live, dict)):
         return saved
     keys, is_numbered = {str(key): key for key in live}, bool(live) and all(type(key) is int for key in live)
@@ -54,7 +63,7 @@ def unflattened_like(saved: Any, live: Any) -> Any:
         made.default_factory = live.default_factory  # type: ignore[attr-defined]
     for text, value in saved.items():
         key = keys.get(text, int(text) if is_numbered and str(text).removeprefix("-").isdecimal() else text)
-        made[key] = unflattened_like(value, live.get(key))
+        made[key] = unflattened_like(value, live.get(key), kept)
     for key, value in live.items():
         if key not in made and is_hollow(value):
             made[key] = copy.deepcopy(value)
