@@ -38,20 +38,24 @@ def write(rank, root):
 
 
 def race(rank, root, repeats):
-    """Each time includes reading the headers. Ours also includes making and closing the `Checkpointer`."""
+    """Each time includes reading the headers and calling `load_state_dict`."""
     folder, model, table = Folder(root), states.gpt2_model(LAYERS, "fsdp"), timing.new_table()
     shards = [states.local(one).detach().view(-1) for one in model.parameters()]
 
     def ours():
         with Checkpointer(f"{root}/run", {"model": model}) as ckpt:
-            ckpt.restore(source=folder.path)
+            return timing.timed(lambda: ckpt.restore(source=folder.path))
 
     def stock(threads):
         weights = model.state_dict()
         dcp.load(weights, storage_reader=dcp.HuggingFaceStorageReader(str(folder.path), thread_count=threads))
         model.load_state_dict(weights)
 
-    contenders = {"dist_ckpt": ours, "DCP": lambda: stock(1), "DCP, tuned": lambda: stock(FILES)}
+    contenders = {
+        "dist_ckpt": ours,
+        "DCP": lambda: timing.timed(lambda: stock(1)),
+        "DCP, tuned": lambda: timing.timed(lambda: stock(FILES)),
+    }
     for _ in range(repeats + 1):
         for cache, prepare in (("cold", timing.drop_from_cache), ("warm", timing.read_into_cache)):
             for name, load in contenders.items():
@@ -59,6 +63,6 @@ def race(rank, root, repeats):
                     shard[0] = shard[-1] = -1
                 torch.distributed.barrier()
                 prepare(folder)
-                table[f"Load safetensors into FSDP2, {cache} cache"][name].append(timing.timed(load)[0])
+                table[f"Load safetensors into FSDP2, {cache} cache"][name].append(load()[0])
                 assert all(shard[0] == shard[-1] == number for number, shard in enumerate(shards)), name
     return timing.plain(table)

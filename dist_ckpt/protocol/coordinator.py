@@ -144,7 +144,8 @@ class Coordinator:
             self.lease.note(self.run.store)  # they may be a rival's, from after this job began
             raise UsageError(
                 f"{self.run.url} already has checkpoints, and this job has not restored one in full. Call restore() "
-                "before saving, choose another location, or pass start_over=True to begin a new history here."
+                "before saving, choose another location, or pass start_over=True to begin a new history here. "
+                "A restore that left out, renamed or grew anything does not count."
             )
         self._restore_missed_backup = theirs is None
         return ours, theirs

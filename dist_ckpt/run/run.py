@@ -69,7 +69,7 @@ class Run:
         return self._is_one_checkpoint(self.store.names())
 
     def others_checkpoints(self) -> list[str]:
-        """The names of another tool's checkpoints here, if there is none of ours. Refuses as `is_one_checkpoint` does."""
+        """Another tool's checkpoints here, if there is none of ours. It refuses as `is_one_checkpoint` does."""
         names = self.store.names()
         has_ours = self._is_one_checkpoint(names) or any(map(CheckpointId.parse, names))
         return [] if has_ours else others_checkpoints(names)

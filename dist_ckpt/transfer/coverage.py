@@ -37,9 +37,9 @@ def unmatched(checkpoint: Readable, report: RestoreReport) -> Iterator[str]:
         if one.loaded:
             continue
         if names := module_entries(checkpoint, module):
-            yield f"None of the checkpoint's tensors for {module} matches, so nothing would be loaded: {some(names, 3)}."
+            yield f"None of the checkpoint's tensors for {module} matches, so nothing would load: {some(names, 3)}."
         elif module in report.skipped_in and not is_any_loaded:
-            yield f"skip= leaves out every tensor of {module}, so nothing would be loaded."
+            yield f"skip= leaves out every tensor of {module}, so nothing would load."
 
 
 def suggestions(checkpoint: Readable, report: RestoreReport, *, has_renamed: bool) -> Iterator[str]:

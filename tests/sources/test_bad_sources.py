@@ -134,6 +134,7 @@ def test_an_index_stays_in_its_folder(run, tmp_path, path):
         (lambda info, entry: setattr(info, "length", 2**50), "should have data"),
         (lambda info, entry: setattr(info, "length", info.length + 9), "overlap"),
         (lambda info, entry: setattr(entry, "size", torch.Size([2**20, 2**20])), "do not make up"),
+        (lambda info, entry: setattr(entry.chunks[0], "sizes", torch.Size([2**20, 2**20])), "too few bytes"),
         (lambda info, entry: entry.chunks.append(entry.chunks[0]), "stored twice"),
         (lambda info, entry: setattr(entry.properties, "dtype", torch.int32), "does not have the tensor"),
     ],

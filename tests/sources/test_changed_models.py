@@ -122,6 +122,42 @@ def test_growing(run, trained):
     run_ranks(3, grow)
 
 
+def test_ranks_share_the_fetch_of_a_changed_model(run, s3_location):
+    old = build(0)
+    learn(*old.values())
+    save(s3_location, old)
+
+    def grow(rank):
+        state = build(1, ("body", "top"), hidden=9)
+        built = seen(state)
+        restore(run, state, source=s3_location, rename={"head.": "top."}, allow_grow=True)
+        saved = {
+            part: {k.replace("head", "top"): v for k, v in seen(old)[part].items()} for part in ("weights", "moments")
+        }
+        assert_grown(saved, built, seen(state))
+
+    run_ranks(3, grow)
+
+
+def test_a_new_layer_does_not_get_the_numbered_state_of_the_one_in_its_place(run, tmp_path):
+    old, state = build(0), build(1, ("body", "new"))
+    learn(*old.values())
+    torch.save({name: one.state_dict() for name, one in old.items()}, tmp_path / "old.pt")
+    restore(run, state, source=tmp_path / "old.pt", allow_missing=True, allow_extra=True)
+    assert [bool(one) for one in seen(state)["moments"].values()] == [True, True, False, False]
+
+
+def test_quantized_weights_can_be_renamed(run):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    old, new = build(0)["model"], build(1, ("trunk", "head"))["model"]
+    for model in (old, new):
+        quantize_(model, Int8WeightOnlyConfig())
+    save(run, {"model": old})
+    restore(run, {"model": new}, rename={"body.": "trunk."}, read_back=True)
+    assert torch.equal(new(torch.ones(4)), old(torch.ones(4)))
+
+
 def test_growing_into_fsdp1(run, tmp_path):
     def plain(seed, hidden, wrap=lambda model: model):
         model = wrap(build(seed, hidden=hidden)["model"])

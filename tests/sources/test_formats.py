@@ -87,7 +87,14 @@ def test_columns_and_strides(run, tmp_path):
     run_ranks(3, load)
 
 
-@pytest.mark.parametrize("store", ["s3_location", "sftp_location"])
+@pytest.mark.parametrize(
+    "store",
+    [
+        "s3_location",
+        "sftp_location",
+        *(pytest.param(f"{cloud}_location", marks=pytest.mark.slow) for cloud in ("gcs", "azure")),
+    ],
+)
 def test_other_stores(run, tmp_path, request, store):
     saved, root = mlp(2, 64), request.getfixturevalue(store)
     for kind in ("safetensors", "indexed", "torch", "dcp"):
@@ -158,7 +165,8 @@ def test_tied_weights(run, tmp_path):
     weight = saved[0].weight.detach()
     for listed in ({"0.weight": weight}, {"1.weight": weight}, {"0.weight": weight, "1.weight": weight.clone()}):
         save_file(listed, file)
-        assert not restore(run, {"model": (model := tied(1))}, source=file).missing
+        model = tied(1)
+        assert not restore(run, {"model": model}, source=file).missing
         assert_same(look(model), look(saved))
     save_file({"0.weight": weight, "1.weight": weight + 1}, file)
     assert_refused(run, {"model": tied(1)}, "one tied tensor here", source=file)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, MultiStepLR, SequentialLR
 
 from dist_ckpt import ElasticDataLoader
-from tests.state.jobs import assert_refused, look, mlp, restore, save
+from tests.state.jobs import assert_refused, learn, look, mlp, restore, save
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
 from tests.support.training import Trainer, assert_same, snapshot
@@ -170,6 +170,47 @@ def test_all_objects_of_an_export_come_back(run, tmp_path, kind):
     assert dist_ckpt("export", tmp_path / "ours", tmp_path / "out", "--format", kind).code == 0
     assert restore(run, state, source=tmp_path / "out").step == 5
     assert_same(look(state), look(saved))
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_pipeline_stages_each_take_their_layers(run, tmp_path, is_flat):
+    model = mlp(3)
+    learn(model, optimizer := torch.optim.AdamW(model.parameters()))
+    weights, moments = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=is_flat))
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=tmp_path / "old", no_dist=True)
+
+    def load(rank):
+        stage = nn.ModuleDict({str(rank): nn.Linear(4, 4)})
+        state = {"model": stage, "optimizer": torch.optim.AdamW(stage.parameters())}
+        restore(run, state, source=tmp_path / "old")
+        return snapshot(*state.values())
+
+    stages, expected = run_ranks(3, load), snapshot(model, optimizer)
+    for part in ("weights", "moments"):
+        assert_same({name: one for stage in stages for name, one in stage[part].items()}, dict(expected[part]))
+
+
+def test_a_checkpoint_of_lightning_itself(run, tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    trainer = lightning.Trainer(
+        max_steps=2, accelerator="cpu", logger=False, enable_progress_bar=False, default_root_dir=tmp_path
+    )
+    trainer.fit(old := Module(), torch.utils.data.DataLoader(torch.randn(8, 4), 2))
+    state = {"model": (model := mlp()), "optimizer": torch.optim.AdamW(model.parameters())}
+    assert restore(run, state, source=tmp_path / "checkpoints", rename={"net.": ""}, only=state).step == 2
+    assert_same(snapshot(*state.values()), snapshot(old.net, trainer.optimizers[0]))
 
 
 def test_what_does_not_fit_is_refused(run, tmp_path):

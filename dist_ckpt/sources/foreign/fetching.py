@@ -20,6 +20,7 @@ from dist_ckpt.storage.buffers import KIB, MIB, BufferPool, allocate, copy_bytes
 
 _REQUEST_BYTES = 8 * MIB
 _GAP_BYTES = 256 * KIB  # a shorter run of bytes that are not wanted costs less than a second request
+_MANY_REQUESTS = 128  # enough for a local store to batch them, and still keep all its readers busy
 _ALIGNMENT = 16  # the widest element
 
 
@@ -73,7 +74,10 @@ class Fetch:
                         _deliver(one.wanted, one.position, data)
 
         try:
-            folder.runtime.map(read, self._requests, folder.readers)
+            if folder.is_local() and len(self._requests) > _MANY_REQUESTS:
+                folder.map(read, self._requests)
+            else:
+                folder.runtime.map(read, self._requests, folder.readers)
         finally:
             is_over = True
         for wanted, part in self._strided:  # one at a time, since each may need its whole tensor in memory

@@ -42,7 +42,7 @@ def find_foreign(source: Store) -> Found | None:
         catalog = _read(source, chosen)
     elif inner := others_checkpoints(names) or [f"{name}/..." for name in ("snapshots", "sharded") if name in names]:
         raise CheckpointNotFoundError(
-            f"{source.url} is not a checkpoint itself. Give one that is in it, such as source={source.url_of(inner[-1])!r}."
+            f"{source.url} is no checkpoint itself. Give one in it, such as source={source.url_of(inner[-1])!r}."
         )
     else:
         return None
@@ -76,6 +76,7 @@ def _choose(names: list[str], url: str) -> list[str]:
     """The files to begin with. Safetensors go before pickles of the same weights."""
     if usual := [name for name in (METADATA, *_USUAL) if name in names]:
         return usual[:1]
+    names = [name for name in names if name != "training_args.bin"]  # transformers leaves it in every folder
     if any(name.endswith(".distcp") for name in names):
         raise CorruptCheckpointError(f"{url} has DCP's files but no {METADATA}: its save or its copy is incomplete.")
     for endings in (
@@ -144,7 +145,8 @@ def _read_file(file: Window) -> Header:
 
 
 def _join_files(headers: Mapping[str, Header], listed: Mapping[str, str], url: str) -> dict[Any, Any]:
-    state, origins = {}, {}
+    state: dict[Any, Any] = {}
+    origins: dict[Any, str] = {}
     for file, header in headers.items():
         for name, value in header.tensors.items():
             if listed.get(name, file) != file:

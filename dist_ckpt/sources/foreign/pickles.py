@@ -30,9 +30,19 @@ from dist_ckpt.sources.foreign.window import Window
 _STORAGE_TYPES = {
     f"torch.{kind}Storage": dtype
     for kind, dtype in {
-        "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
-        "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-        "ComplexFloat": "complex64", "ComplexDouble": "complex128", "storage.Untyped": "uint8",
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Bool": "bool",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "ComplexFloat": "complex64",
+        "ComplexDouble": "complex128",
+        "storage.Untyped": "uint8",
     }.items()
 }
 _FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (int, float, str, bool, list, dict, set, tuple)}
@@ -48,7 +58,7 @@ _DCP_CLASSES = {
         *("metadata.TensorStorageMetadata", "metadata.BytesStorageMetadata", "metadata.ChunkStorageMetadata"),
         *("metadata._MEM_FORMAT_ENCODING", "filesystem._StorageInfo"),
     )
-}
+} | {f"torch.distributed._shard.sharded_tensor.metadata.{name}" for name in ("TensorProperties", "MEM_FORMAT_ENCODING")}
 
 
 class Storage(NamedTuple):
@@ -193,7 +203,7 @@ def _of(kind: type | tuple[type, ...], value: Any) -> Any:
     return value
 
 
-def _numpy_dtype(arguments: Any, state: Any, items: Any) -> np.dtype[Any]:
+def _numpy_dtype(arguments: Any, state: Any, items: Any) -> Any:
     if not re.fullmatch(r"[<>|=][biufc]\d{1,2}", text := state[1] + arguments[0]):
         raise ValueError("it has a NumPy value that is not made of numbers")
     return np.dtype(text)
@@ -217,7 +227,9 @@ _MAKERS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "collections.defaultdict": lambda arguments, _, items: defaultdict(
         _FACTORIES[arguments[0]] if arguments else None, items
     ),
-    "collections.deque": lambda arguments, _, items: deque(items, *arguments[1:]),
+    "collections.deque": lambda arguments, _, items: deque(
+        [*(arguments[0] if arguments else ()), *items], *arguments[1:]
+    ),
     "builtins.set": lambda arguments, *_: set(*arguments),
     "builtins.frozenset": lambda arguments, *_: frozenset(*arguments),
     "builtins.complex": lambda arguments, *_: complex(*arguments),

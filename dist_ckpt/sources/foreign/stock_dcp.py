@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from dist_ckpt.errors import CorruptCheckpointError, UnsupportedStateError
+from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box
 from dist_ckpt.format.tree import MAX_VALUE_DEPTH
 from dist_ckpt.sources.foreign.catalog import (
@@ -37,14 +38,15 @@ def read_stock_dcp(folder: Store) -> Catalog:
         for key, info in metadata["storage_data"].items():
             items[key.state["fqn"], key.state.get("offset") or ()] = _item(info.state, index.url)
         files = _open_files(folder, list(items.values()))
-        values, pickled = {}, {}
+        values: dict[str, Any] = {}
+        pickled = {}
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.name == "BytesStorageMetadata":
                 values[name], pickled[name] = None, items[name, ()]
             else:
                 values[name] = _tensor(name, entry.state, items)
         for name, item in sorted(pickled.items(), key=lambda pair: pair[1]):
-            values[name] = _value(files[item.file], item)  # type: ignore[assignment]
+            values[name] = _value(files[item.file], item)
         state = _nested(values, metadata.get("planner_data") or {})
     ranks = [int(found[1]) for name in files if (found := re.fullmatch(r"__(\d{1,6})_\d+\.distcp", name))]
     sizes = {name: file.size for name, file in files.items()}
@@ -92,8 +94,8 @@ def _tensor(name: str, entry: dict[str, Any], items: dict[Any, Part]) -> FileTen
         box = Box(checked_shape(chunk.state["offsets"]), checked_shape(chunk.state["sizes"]))
         if box.elements:
             parts.append(items[name, box.offsets]._replace(box=box))
-            if not parts[-1].archive_bytes:
-                raise ValueError(f"a shard of {name!r} has no bytes")
+            if parts[-1].archive_bytes < box.elements * ITEM_SIZES[dtype]:
+                raise ValueError(f"a shard of {name!r} has too few bytes for the shape {box.sizes}")
     return joined(name, dtype, checked_shape(entry["size"]), parts)
 
 

@@ -100,7 +100,9 @@ class ForeignOptimizer:
 
     def _is_loaded(self, key: str) -> bool:
         parent, name = split_key(key)
-        return parent not in self._modules or not self._modules[parent].skips(name)
+        module = self._modules.get(parent)
+        # A parameter that the source has no weight for must not get the state of the one that was in its place.
+        return module is None or (not module.skips(name) and (name in module.entries or not module.names))
 
     def _in_live_order(self, keys: Mapping[str, str | None]) -> list[dict[str, Any]]:
         """DCP's flattened form has a group for each parameter. Those that are equal join, as the live groups do."""
@@ -154,7 +156,7 @@ class ForeignOptimizer:
 
     def _mismatch(self, problem: str) -> StateMismatchError:
         return StateMismatchError(
-            f"The checkpoint's entry for {self._key} {problem}. Build the optimizer as it was, or leave it out with only=."
+            f"The checkpoint's entry for {self._key} {problem}. Build it as it was, or leave it out with only=."
         )
 
 
