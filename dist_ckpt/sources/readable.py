@@ -89,6 +89,10 @@ class Readable(ABC):
     def is_local(self) -> bool:
         """See `Store.is_local`."""
 
+    def for_sole_reader(self) -> Readable:
+        """For `verify`, where no other rank of this host wants the same bytes. One that reads twice needs the cache."""
+        return self
+
     def tensor_keys(self) -> list[str]:
         return [*self.contents.tensors, *self.contents.per_rank_tensors]
 

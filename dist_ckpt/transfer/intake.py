@@ -45,14 +45,15 @@ class Intake:
         twice = self._find_room()
         targets = [read.shard.local for read in (*self._new, *self._live)]
         self._uploads = Uploads(self._snapshot.vacate(), (one.nbytes for one in targets if not one.is_cpu))
+        # The page cache pays off only if this host's other ranks read the same bytes.
+        once = ranks_on_this_host() * sum(one.nbytes for one in targets) < 1.5 * self._checkpoint.summary.bytes
         if twice:
-            self._verified = verify_tensors(self._checkpoint, twice, audited, self._held, self._uploads)
+            checkpoint = self._checkpoint.for_sole_reader() if once else self._checkpoint
+            self._verified = verify_tensors(checkpoint, twice, audited, self._held, self._uploads)
             self.bytes_read, audited = self._verified.size, ()
         waiting = (*self._on_devices, *self._on_host)
         reads = [*self._new, *(ShardRead(read.stored, read.shard._replace(local=copy)) for read, copy in waiting)]
         synchronize([read.shard.local for read in reads])
-        # The page cache pays off only if this host's other ranks read the same bytes.
-        once = ranks_on_this_host() * sum(one.nbytes for one in targets) < 1.5 * self._checkpoint.summary.bytes
         try:
             with self._uploads.finishing():
                 self.bytes_read += read_tensors(self._checkpoint, reads, audited, once=once, uploads=self._uploads)

@@ -1,6 +1,7 @@
 """Weights that other tools wrote, in any store and into any layout."""
 
 import logging
+import os
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,17 @@ def test_each_rank_reads_only_its_part(run, tmp_path):
         return shares
 
     assert run_ranks(3, load) == [[300 * 301 * 4] * 4] * 3
+
+
+def test_large_files_that_are_not_in_the_page_cache(run, tmp_path):
+    """They are read with direct I/O, by several threads and in several requests for each tensor."""
+    saved, model = (nn.Sequential(nn.Linear(1501, 1499), mlp(70, 3), mlp(4, 601)) for _ in range(2))
+    save_file(saved.state_dict(), file := tmp_path / "w.safetensors")
+    with open(file, "rb") as stream:
+        os.fsync(stream.fileno())
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    restore(run, {"model": model}, source=file)
+    assert_same(look(model), look(saved))
 
 
 def test_columns_and_strides(run, tmp_path):

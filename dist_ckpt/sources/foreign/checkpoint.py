@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +27,7 @@ class ForeignCheckpoint(Readable):
     """
 
     has_checksums = False
+    _has_sole_reader = False
 
     def __init__(self, source: Store, found: Found) -> None:
         self.url, self.catalog, self.config, self.contents = source.url, found.catalog, None, Contents()
@@ -55,16 +57,28 @@ class ForeignCheckpoint(Readable):
 
     def read(self, reads: Sequence[ChunkRead], audited: Sequence[int] = (), *, once: bool = False) -> int:
         fetch = self._plan(reads)
-        fetch.run(self._folder.without_caching() if once else self._folder)
+        fetch.run([self._folder.without_caching() if once and fetch.is_tight else self._folder] * self._folder.readers)
         return fetch.size
 
     @contextlib.contextmanager
     def verify(self, reads: Sequence[ChunkRead], audited: Sequence[int] = ()) -> Iterator[Verified]:
         """With no checksums, the first pass can only see that this rank finds each file, and finds it whole."""
-        fetch, sizes = self._plan(reads), self.catalog.sizes
-        with self._folder.holding(fetch.file_names) as folder:
-            folder.map(lambda name: read_at(folder, name, 0, [memoryview(bytearray(1))], sizes[name]), fetch.file_names)
-            yield Verified(fetch.size, functools.partial(fetch.run, folder, in_place=self.is_local()))
+        fetch, sizes, readers = self._plan(reads), self.catalog.sizes, self._folder.readers
+        with contextlib.ExitStack() as held:
+            if self._has_sole_reader and fetch.is_tight and self.is_local():
+                # Direct I/O is a mode of an open file, so each thread needs files of its own.
+                views = [held.enter_context(self._folder.holding(fetch.file_names)) for _ in range(readers)]
+                views = [view.without_caching() for view in views]
+            else:
+                views = [held.enter_context(self._folder.holding(fetch.file_names))] * readers
+            first = views[0]
+            first.map(lambda name: read_at(first, name, 0, [memoryview(bytearray(1))], sizes[name]), fetch.file_names)
+            yield Verified(fetch.size, functools.partial(fetch.run, views, in_place=self.is_local()))
+
+    def for_sole_reader(self) -> Readable:
+        view = copy.copy(self)
+        view._has_sole_reader = True
+        return view
 
     def is_local(self) -> bool:
         return self._folder.is_local()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,9 @@ class Fetch:
         self._sizes = sizes
         self._strided: list[tuple[ChunkRead, Part]] = []
         ranges: list[_Range] = []
+        needed = 0
         for wanted, part in reads:
+            needed += (wanted.box or part.box).elements * ITEM_SIZES[wanted.tensor.dtype]
             steps = zip(part.box.sizes, part.strides, row_major(part.box.sizes), strict=True)
             if all(length == 1 or stride == plain for length, stride, plain in steps):
                 ranges += _ranges(wanted, part)
@@ -48,10 +50,14 @@ class Fetch:
         self._requests = list(_requests(sorted(ranges, key=lambda one: one[:2])))
         self.file_names = sorted({*(one.file for one in ranges), *(part.file for _, part in self._strided)})
         self.size = sum(one.size for one in ranges) + sum(_extent(*one)[1] for one in self._strided)
+        self.is_tight = self.size <= 1.25 * needed  # if not, it passes over bytes that other ranks will want
 
-    def run(self, folder: Store, *, in_place: bool = True) -> None:
-        """Without `in_place` all goes through a buffer, so that a read that timed out cannot write to a sink later."""
-        pool, is_over = BufferPool(_REQUEST_BYTES), False
+    def run(self, views: Sequence[Store], *, in_place: bool = True) -> None:
+        """`views` has the folder once for each of its readers, and no two threads use one of them at a time.
+
+        Without `in_place` all goes through a buffer, so that a read that timed out cannot write to a sink later.
+        """
+        folder, idle, pool, is_over = views[0], list(views), BufferPool(_REQUEST_BYTES), False
 
         def is_direct(one: _Range) -> bool:
             return in_place and isinstance(one.wanted.sink, memoryview)
@@ -67,8 +73,11 @@ class Fetch:
                     else:
                         buffers.append(scratch[used : used + one.size])
                         used += round_up(one.size, _ALIGNMENT)
-                file = request[0].file
-                read_at(folder, file, request[0].offset, buffers, self._sizes[file])
+                file, view = request[0].file, idle.pop()
+                try:
+                    read_at(view, file, request[0].offset, buffers, self._sizes[file])
+                finally:
+                    idle.append(view)
                 for one, data in zip(request, buffers, strict=True):
                     if not (is_direct(one) or is_over):
                         _deliver(one.wanted, one.position, data)
@@ -87,11 +96,9 @@ class Fetch:
         (start, size), width, shape = _extent(wanted, part), ITEM_SIZES[wanted.tensor.dtype], part.box.sizes
         memory = allocate(size)
 
-        def read(at: int) -> None:
+        for at in range(0, size, _REQUEST_BYTES):
             into = memory[at : at + _REQUEST_BYTES]
             read_at(folder, part.file, part.offset + start + at, [into], self._sizes[part.file])
-
-        folder.runtime.map(read, range(0, size, _REQUEST_BYTES), folder.readers)
         strides = [stride * width for stride in part.strides]
         for position in range(wanted.start, wanted.stop, _REQUEST_BYTES):
             for box in boxes_of_range(shape, position // width, min(position + _REQUEST_BYTES, wanted.stop) // width):
