@@ -19,3 +19,11 @@ _DTYPES: dict[str, tuple[int, str | None]] = {
 
 ITEM_SIZES = {name: size for name, (size, _) in _DTYPES.items()}
 SAFETENSORS_NAMES = {name: other for name, (_, other) in _DTYPES.items() if other}
+
+# The floats that weights can be cast to, by each name that people use for them.
+FLOAT_SPELLINGS = {
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("float64", "fp64", "f64", "double"), "float64"),
+}

@@ -10,6 +10,7 @@ from dist_ckpt.errors import some
 GLOBAL_RNG = "%rng"
 DCP_INDEX = "%dcp"
 ZEROS = "%zeros"  # for each rank, the tensors that it held as zeros while another rank may have worked on them
+_MODEL_NOTES = "%pretrained"
 _NOT_TEXT = "%#"
 
 
@@ -45,6 +46,15 @@ def ranks_key(owner: str) -> str:
 def unsaved_key(module: str, buffer: str) -> str:
     """For a few values of a buffer that is not saved. It lies outside the module, where no reader looks for entries."""
     return join_key(f"%unsaved/{module}", buffer)
+
+
+def model_note_key(owner: str, path: str) -> str:
+    """For the config of the transformers or PEFT model at `path` in an object. It too lies outside the object."""
+    return child_key(f"{_MODEL_NOTES}/{owner}", f".{path}")
+
+
+def is_model_note_key(key: str) -> bool:
+    return is_under(key, _MODEL_NOTES)
 
 
 def subclass_key(tensor: str) -> str:
@@ -118,8 +128,9 @@ def is_chosen(key: str, only: Iterable[str] | None) -> bool:
 
 
 def is_note_key(key: str) -> bool:
-    """Whether it only helps a restore to check or place the state, and is no part of it."""
-    return is_ranks_key(key) or key == ZEROS or is_under(key, "%unsaved") or key.endswith("/%share")
+    """Whether it only helps to check, place or export the state, and is no part of it."""
+    is_for_restore = is_ranks_key(key) or key == ZEROS or is_under(key, "%unsaved") or key.endswith("/%share")
+    return is_for_restore or is_model_note_key(key)
 
 
 def is_ranks_key(key: str) -> bool:

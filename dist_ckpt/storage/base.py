@@ -18,6 +18,7 @@ from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFil
 from dist_ckpt.runtime import Runtime
 from dist_ckpt.storage.buffers import MIB, copy_bytes
 from dist_ckpt.storage.retries import Contact, Outlook
+from dist_ckpt.storage.uploads import Upload
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -116,6 +117,10 @@ class Store(ABC):
     @abstractmethod
     def _create(self, path: str, data: bytes) -> bool:
         """Write a whole file unless one exists; False if the store refused for that reason."""
+
+    def begin_upload(self, path: str, size: int) -> Upload:
+        """For a file that is not empty, and may be too large to hold in memory. A local folder has no use for it."""
+        raise self._failed("write", path, "this store takes no uploads in parts")
 
     def delete_many(self, paths: Sequence[str]) -> None:
         """In any order, and with as few requests as the store allows."""

@@ -19,6 +19,7 @@ from dist_ckpt.errors import StorageError
 from dist_ckpt.storage.base import fill, list_twice
 from dist_ckpt.storage.driven import DrivenStore, DriverError, Entries, spare_global_generator
 from dist_ckpt.storage.retries import Outlook
+from dist_ckpt.storage.uploads import ABORT_SECONDS, Upload
 from dist_ckpt.storage.urls import SFTP_SCHEMES, Url
 
 R = TypeVar("R")
@@ -77,6 +78,9 @@ class FsspecStore(DrivenStore):
         data = b"".join(parts)
         self._run("write", path, lambda filesystem, file: self._pipe(filesystem, file, data))
 
+    def begin_upload(self, path: str, size: int) -> Upload:
+        return _FileUpload(self, path, size)
+
     def _create(self, path: str, data: bytes) -> bool:
         def call(filesystem: Any, file: str) -> bool:
             with _creating_in_memory if self._url.protocol == "memory" else contextlib.nullcontext():
@@ -120,8 +124,7 @@ class FsspecStore(DrivenStore):
             return False
         if not filesystem.async_impl:  # those are object stores, which need no folders
             filesystem.makedirs(folder, exist_ok=True)
-        # fsspec's own `mv` copies, and only SFTP's is known to replace a file.
-        renames = type(filesystem).mv is not fsspec.AbstractFileSystem.mv and not filesystem.async_impl
+        renames = _renames(filesystem)  # only SFTP's is known to replace a file
         if not renames or (overwrite and self._url.protocol not in SFTP_SCHEMES and _exists(filesystem, file)):
             try:
                 filesystem.pipe_file(file, data, **({} if overwrite else {"mode": "create"}))
@@ -205,6 +208,66 @@ class FsspecStore(DrivenStore):
 
     def _explain(self, verb: str, path: str, error: Exception) -> StorageError:
         return self._failed(verb, path, self._one_line(error), getattr(error, "errno", None) in _NO_ROOM)
+
+
+class _FileUpload(Upload):
+    """Written under a hidden name. A write that fails is not repeated, as nobody knows how far it got."""
+
+    def __init__(self, store: FsspecStore, path: str, size: int) -> None:
+        super().__init__(store.url_of(path), size)
+        folder, name = posixpath.split(path)
+        self._store, self._path = store, path
+        self._hidden = posixpath.join(folder, f".{name}.{secrets.token_hex(6)}.tmp")
+        self._connection = store._bounded("write", path, lambda: store._borrow("write"))
+        self._file: Any = None
+
+    def _send_part(self, part: bytes, offset: int) -> None:
+        store, filesystem = self._store, self._connection.filesystem
+
+        def call() -> None:
+            try:
+                if self._file is None:
+                    file = self._connection.base + store._full(self._hidden)[1:]
+                    if not filesystem.async_impl:
+                        filesystem.makedirs(posixpath.dirname(file), exist_ok=True)
+                    self._file = filesystem.open(file, "wb")
+                self._file.write(part)
+                if offset + len(part) == self._size:
+                    self._file.__exit__(None, None, None)  # some drivers commit here, and not in `close`
+                    self._file = None
+                    if store._is_exclusive:
+                        store._idle.append(self._connection)
+            except Exception as error:
+                raise store._explain("write", self._path, error) from error
+
+        store._bounded("write", self._path, call)
+
+    def finish(self) -> None:
+        def call(filesystem: Any, file: str) -> None:
+            hidden = posixpath.join(posixpath.dirname(file), posixpath.basename(self._hidden))
+            if (size := filesystem.size(hidden)) != self._size:
+                raise self._store._failed("write", self._path, f"{size} of {self._size} bytes arrived")
+            if not _renames(filesystem):
+                filesystem.cp_file(hidden, file)
+                return
+            if self._store._url.protocol not in SFTP_SCHEMES and _exists(filesystem, file):
+                filesystem.rm_file(file)
+            filesystem.mv(hidden, file)
+
+        self._store._run("write", self._path, call)
+        self._store.delete(self._hidden)
+
+    def abort(self) -> None:
+        store = self._store.with_deadline(ABORT_SECONDS)
+        if self._file is not None:
+            with contextlib.suppress(StorageError):
+                store._bounded("write", self._path, self._file.close)
+        store.delete(self._hidden)
+
+
+def _renames(filesystem: Any) -> bool:
+    """fsspec's own `mv` copies, and takes its paths for patterns."""
+    return type(filesystem).mv is not fsspec.AbstractFileSystem.mv and not filesystem.async_impl
 
 
 def _exists(filesystem: Any, file: str) -> bool:

@@ -1,4 +1,4 @@
-"""distilgpt2, whose input and output embeddings are tied. It is downloaded from Hugging Face."""
+"""Published models, whose input and output embeddings are tied. They are downloaded from Hugging Face."""
 
 import subprocess
 import sys
@@ -22,15 +22,19 @@ pytestmark = pytest.mark.slow
 PROMPT = torch.tensor([[464, 2068, 7586, 21831, 18045]])
 
 
-@pytest.fixture(scope="module")
-def pretrained():
+def download(model):
     """The model's folder. Another process downloads it, since ranks are forked from this one."""
     script = (
         "from huggingface_hub import hf_hub_download as get\n"
-        "for name in ('config.json', 'model.safetensors'): path = get('distilbert/distilgpt2', name)\n"
+        f"for name in ('config.json', 'model.safetensors'): path = get({model!r}, name)\n"
         "print(path.rpartition('/')[0])"
     )
     return subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    return download("distilbert/distilgpt2")
 
 
 def digest(tensor):
@@ -94,7 +98,6 @@ def test_fine_tuning_resumes_reshards_and_exports(run, tmp_path, pretrained):
         return job.digests(), job.train(steps), steps and job.digests()
 
     def exported(rank):
-        load().config.save_pretrained(tmp_path / "export")
         logits = GPT2LMHeadModel.from_pretrained(tmp_path / "export")(PROMPT).logits
         assert torch.equal(logits, torch.load(tmp_path / "logits.pt"))
         assert not torch.equal(logits, load()(PROMPT).logits)
@@ -105,5 +108,43 @@ def test_fine_tuning_resumes_reshards_and_exports(run, tmp_path, pretrained):
     assert not [name for name in at_save if name.startswith(("unused/", "transformer.h.0.ln_1.weight/"))]
     assert run_ranks(3, resume, 2, timeout=500) == expected
     assert run_ranks(2, resume, 0, timeout=500)[0][0] == at_save
-    assert dist_ckpt("export", run, tmp_path / "export").code == 0
+    assert dist_ckpt("export", run, tmp_path / "export", "--format", "hf").code == 0
     run_ranks(1, exported)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto_class"),
+    [("openai-community/gpt2", "AutoModelForCausalLM"), ("google-t5/t5-small", "AutoModelForSeq2SeqLM")],
+)
+def test_a_step_under_fsdp2_is_exported_for_from_pretrained(run, tmp_path, name, auto_class):
+    import transformers
+
+    folder, out, auto = download(name), tmp_path / "export", getattr(transformers, auto_class)
+
+    def train(rank):
+        model, mesh = auto.from_pretrained(folder), init_device_mesh("cpu", (3,))
+        blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh)
+        before = digest(model.get_input_embeddings().weight)
+        model(PROMPT + rank, labels=PROMPT + rank).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=1e-3).step()
+        model.zero_grad()
+        save(run, {"model": model})
+        assert digest(model.get_input_embeddings().weight) != before
+        weights = {key: digest(tensor) for key, tensor in model.state_dict().items()}
+        with torch.no_grad():
+            return weights, digest(model(PROMPT, labels=PROMPT).logits)
+
+    def reopen(rank):
+        model, found = auto.from_pretrained(out, output_loading_info=True)
+        assert not any(found.values()), found
+        assert model.config.architectures == [type(model).__name__]
+        assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        weights = {key: digest(tensor) for key, tensor in model.state_dict().items()}
+        with torch.no_grad():
+            return weights, digest(model(PROMPT, labels=PROMPT).logits)
+
+    trained = run_ranks(3, train, timeout=500)[0]
+    assert dist_ckpt("export", run, out, "--format", "hf", "--max-shard-size", "200MB").code == 0
+    assert run_ranks(1, reopen, timeout=500)[0] == trained

@@ -18,8 +18,9 @@ from azure.core import exceptions
 from dist_ckpt.errors import StorageError, UsageError
 from dist_ckpt.events import log
 from dist_ckpt.storage.buffers import MIB
-from dist_ckpt.storage.clouds.store import NETWORK_ERRORS, CloudStore, Refusal, StrangeReply, close_later, pieces
+from dist_ckpt.storage.clouds.store import NETWORK_ERRORS, CloudStore, Refusal, StrangeReply, close_later
 from dist_ckpt.storage.driven import DriverError
+from dist_ckpt.storage.uploads import Upload, pieces
 from dist_ckpt.storage.urls import Url
 
 R = TypeVar("R")
@@ -113,6 +114,9 @@ class AzureStore(CloudStore[Any]):
             return False
         return True
 
+    def begin_upload(self, path: str, size: int) -> Upload:
+        return _BlockUpload(self, path, size)
+
     def _remove(self, client: Any, key: str) -> None:
         with _unless_absent():
             self._send(client.delete_blob(key, **self._once()))
@@ -149,6 +153,32 @@ class AzureStore(CloudStore[Any]):
             if isinstance(error, exceptions.ClientAuthenticationError):
                 raise DriverError(f"no access token: {error}") from error
             raise OSError(self._one_line(error)) from None  # a traceback would show the request's SAS token
+
+
+class _BlockUpload(Upload):
+    def __init__(self, store: AzureStore, path: str, size: int) -> None:
+        super().__init__(store.url_of(path), size)
+        self._store, self._path = store, path
+        self._blocks: list[str] = []
+
+    def _send_part(self, part: bytes, offset: int) -> None:
+        self._blocks.append(secrets.token_hex(16))
+        self._call("stage_block", self._blocks[-1], part)
+
+    def finish(self) -> None:
+        self._call("commit_block_list", self._blocks)
+
+    def abort(self) -> None:
+        """Azure has no call for this. It drops uncommitted blocks after a week."""
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        store = self._store
+
+        def request(client: Any) -> None:
+            call = getattr(client.get_blob_client(store._key(self._path)), method)
+            store._send(call(*arguments, validate_content=True, **store._once()), store._silence())
+
+        store._run("write", self._path, request)
 
 
 @contextlib.contextmanager

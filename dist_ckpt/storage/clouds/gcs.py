@@ -10,20 +10,23 @@ import json
 import re
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote
 
 import aiohttp
 from gcsfs.core import GCSFileSystem
 
-from dist_ckpt.errors import UsageError
-from dist_ckpt.storage.buffers import MIB
-from dist_ckpt.storage.clouds.store import CloudStore, Refusal, StrangeReply, pieces
+from dist_ckpt.errors import StorageError, UsageError
+from dist_ckpt.storage.buffers import KIB, MIB
+from dist_ckpt.storage.clouds.store import CloudStore, Refusal, StrangeReply
 from dist_ckpt.storage.driven import DriverError
 from dist_ckpt.storage.network import StallWatch
+from dist_ckpt.storage.uploads import ABORT_SECONDS, Upload, pieces
 from dist_ckpt.storage.urls import Url
 
 _PASSING_REASON = re.compile("RateLimit|backendError|internalError", re.IGNORECASE)
+_UPLOAD_UNIT = 256 * KIB  # all requests of a resumable upload but the last carry a multiple of it
+_INCOMPLETE = 308
 _LISTED_FIELDS = "kind,nextPageToken,prefixes,items(name,size)"
 
 
@@ -91,7 +94,7 @@ class GcsStore(CloudStore[Any]):
             "Content-Type": f"multipart/related; boundary={boundary}",
             "Content-Length": str(sum(map(len, body))),
         }
-        address = f"{client.base.removesuffix('storage/v1/')}upload/storage/v1/b/{self._url.authority}/o"
+        address = self._upload_address(client)
         query = {"uploadType": "multipart"} | ({} if overwrite else {"ifGenerationMatch": "0"})
         try:
             self._send(client, "POST", address, query, headers, body).resource("storage#object")
@@ -101,6 +104,12 @@ class GcsStore(CloudStore[Any]):
             refusal.blames_bucket = refusal.status == 404
             raise
         return True
+
+    def begin_upload(self, path: str, size: int) -> Upload:
+        return _ResumableUpload(self, path, size)
+
+    def _upload_address(self, client: Any) -> str:
+        return f"{client.base.removesuffix('storage/v1/')}upload/storage/v1/b/{self._url.authority}/o"
 
     def _remove(self, client: Any, key: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._telling_absence(client, key):
@@ -170,7 +179,7 @@ class GcsStore(CloudStore[Any]):
             async with session.request(
                 method, address, params=query, headers=signed, data=data, timeout=timeout
             ) as reply:
-                if reply.status >= 300:
+                if reply.status >= 300 and not (reply.status == _INCOMPLETE and method == "PUT"):
                     raise _refusal(reply.status, await reply.read())
                 return _Reply(reply.headers, b"" if (_size(reply.headers) or 0) > limit else await reply.read())
 
@@ -182,6 +191,60 @@ class GcsStore(CloudStore[Any]):
                 self._connection.client = None
                 raise DriverError(f"no credentials were found, and the server answered {refusal}") from refusal
             raise
+
+
+class _ResumableUpload(Upload):
+    """The object appears with its last byte, so the last few are kept back until `finish`."""
+
+    def __init__(self, store: GcsStore, path: str, size: int) -> None:
+        super().__init__(store.url_of(path), size)
+        self._store, self._path = store, path
+        self._tail_start, self._tail = (size - 1) // _UPLOAD_UNIT * _UPLOAD_UNIT, b""
+        self._md5 = hashlib.md5(usedforsecurity=False)
+        self._session = store._run("write", path, self._open)
+
+    def _open(self, client: Any) -> str:
+        store, body = self._store, json.dumps({"name": self._store._key(self._path)}).encode()
+        headers = {
+            "Content-Type": "application/json",
+            "Content-Length": str(len(body)),
+            "X-Upload-Content-Type": "application/octet-stream",
+        }
+        query = {"uploadType": "resumable"}
+        reply = store._send(client, "POST", store._upload_address(client), query, headers, [memoryview(body)])
+        if "Location" not in reply.headers:
+            raise StrangeReply
+        return reply.headers["Location"]
+
+    def _send_part(self, part: bytes, offset: int) -> None:
+        self._md5.update(part)
+        now, self._tail = memoryview(part)[: self._tail_start - offset], part[self._tail_start - offset :]
+
+        def request(client: Any) -> None:
+            received = self._put(client, now, offset, {}).headers.get("Range", "")
+            if not received.endswith(f"-{offset + len(now) - 1}"):  # it ignores bytes that it gets twice
+                raise OSError("the server kept only some of the bytes")
+
+        if now:
+            self._store._run("write", self._path, request)
+
+    def finish(self) -> None:
+        checksum = {"X-Goog-Hash": f"md5={base64.b64encode(self._md5.digest()).decode()}"}
+
+        def request(client: Any) -> None:
+            self._put(client, memoryview(self._tail), self._tail_start, checksum).resource("storage#object")
+
+        self._store._run("write", self._path, request)
+
+    def abort(self) -> None:
+        store = cast(GcsStore, self._store.with_deadline(ABORT_SECONDS))
+        with contextlib.suppress(StorageError):  # success is the status 499, and a session expires in a week anyway
+            store._run("delete", self._path, lambda client: store._send(client, "DELETE", self._session, {}))
+
+    def _put(self, client: Any, data: memoryview, offset: int, headers: dict[str, str]) -> _Reply:
+        span = {"Content-Range": f"bytes {offset}-{offset + len(data) - 1}/{self._size}"}
+        headers = {**headers, **span, "Content-Length": str(len(data))}
+        return self._store._send(client, "PUT", self._session, {}, headers, [data])
 
 
 def _size(headers: Mapping[str, str]) -> int | None:

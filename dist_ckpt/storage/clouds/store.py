@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import aiohttp
@@ -179,20 +179,6 @@ class CloudStore(DrivenStore, Generic[C]):
         else:
             cause = f"the server answered {said}" + ("" if error.code else ". Check the endpoint")
         return self._failed(verb, path, cause, isinstance(error, Refusal) and error.status == 507)
-
-
-def pieces(views: Sequence[memoryview], size: int) -> Iterator[bytes]:
-    """The bytes of the views in copies of `size`, and a shorter last one."""
-    taken, room = [], size
-    for view in views:
-        while len(view):
-            taken.append(view[:room])
-            view, room = view[room:], room - len(taken[-1])
-            if not room:
-                yield b"".join(taken)
-                taken, room = [], size
-    if taken:
-        yield b"".join(taken)
 
 
 def close_later(close: Callable[[], Coroutine[Any, Any, None]], pid: int) -> None:

@@ -19,7 +19,9 @@ from dist_ckpt.storage.s3 import failures
 from dist_ckpt.storage.s3.client import Client, Session
 from dist_ckpt.storage.s3.failures import Answer, NotS3Error
 from dist_ckpt.storage.s3.listing import Listing
+from dist_ckpt.storage.s3.multipart import MultipartUpload
 from dist_ckpt.storage.s3.upload import Uploader
+from dist_ckpt.storage.uploads import Upload
 
 R = TypeVar("R")
 
@@ -90,6 +92,9 @@ class S3Store(Store):
 
     def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
         self._run("write", path, self._upload(path, list(parts)))
+
+    def begin_upload(self, path: str, size: int) -> Upload:
+        return MultipartUpload(self, path, size)
 
     def _create(self, path: str, data: bytes) -> bool:
         upload = self._upload(path, [memoryview(data)])

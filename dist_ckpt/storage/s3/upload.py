@@ -28,17 +28,17 @@ class Uploader:
 
     def checksum(self, views: Sequence[memoryview]) -> dict[str, str]:
         """Call it once for all tries, and not on the thread that serves the requests."""
-        return _md5(views) if self._checks_crc32 is False else _crc32(views)
+        return md5_header(views) if self._checks_crc32 is False else _crc32(views)
 
     async def put(self, client: Client, views: Sequence[memoryview], checksum: dict[str, str], **request: Any) -> None:
         if "ChecksumAlgorithm" in client.options:  # the user's choice, which botocore computes
-            await self._send(client, views, request)
+            await self.send(client, views, request)
             return
         if "ContentMD5" in checksum or self._checks_crc32:
-            await self._send(client, views, request | checksum)
+            await self.send(client, views, request | checksum)
             return
         try:
-            if "ChecksumCRC32" in await self._send(client, views, request | checksum):  # a server that checks says so
+            if "ChecksumCRC32" in await self.send(client, views, request | checksum):  # a server that checks says so
                 self._checks_crc32 = True
                 return
             self._checks_crc32 = False
@@ -46,13 +46,15 @@ class Uploader:
             answer = Answer.of(error)
             if answer.code not in _REFUSALS and answer.status != 501:
                 raise
-        await self._send(client, views, request | _md5(views))
+        await self.send(client, views, request | md5_header(views))
         self._checks_crc32 = False
 
-    async def _send(self, client: Client, views: Sequence[memoryview], request: dict[str, Any]) -> Any:
+    async def send(
+        self, client: Client, views: Sequence[memoryview], request: dict[str, Any], method: str = "put_object"
+    ) -> Any:
         watch = StallWatch(self._silence)
         body = _Body(views, watch)
-        return await watch.over(client.call("put_object", Body=body, ContentLength=body.size, **request))
+        return await watch.over(client.call(method, Body=body, ContentLength=body.size, **request))
 
 
 def _crc32(views: Sequence[memoryview]) -> dict[str, str]:
@@ -62,7 +64,7 @@ def _crc32(views: Sequence[memoryview]) -> dict[str, str]:
     return {"ChecksumCRC32": base64.b64encode(value.to_bytes(4, "big")).decode()}
 
 
-def _md5(views: Sequence[memoryview]) -> dict[str, str]:
+def md5_header(views: Sequence[memoryview]) -> dict[str, str]:
     digest = hashlib.md5(usedforsecurity=False)
     for view in views:
         digest.update(view)

@@ -4,81 +4,115 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dist_ckpt.errors import StorageError, UsageError
-from dist_ckpt.format.names import MANIFEST, receipt_name
-from dist_ckpt.storage import open_store
+from dist_ckpt.errors import UsageError
+from dist_ckpt.format.names import FENCE, GENERATIONS, MANIFEST, PINS, CheckpointId, receipt_name
+from dist_ckpt.storage import Store
 from dist_ckpt.storage.local import LocalStore
+from dist_ckpt.tools.export.staging import Stage, local_stage, remote_stage
 
-
-def local_path(location: str) -> Path:
-    if re.match(r"\s*(?!file:|local:)[\w+.:-]+://", location, re.IGNORECASE):
-        raise UsageError("An export is written to a local path. Upload it afterwards.")
-    return Path(open_store(location).root)
+_FIRST_ANSWER_SECONDS = 30.0  # a silent endpoint is most likely a mistyped one
 
 
 class Destination:
-    """The files in `folder` that match `pattern` are one export. Readers start from one of its `entry_points`."""
+    """The files that match `pattern`, in `folder` and the given subfolders, are one export.
 
-    def __init__(self, folder: Path, pattern: str, entry_points: Sequence[str], *, overwrite: bool) -> None:
+    Readers start from one of its `entry_points`.
+    """
+
+    def __init__(
+        self,
+        folder: Store,
+        pattern: str,
+        entry_points: Sequence[str],
+        *,
+        overwrite: bool,
+        subfolders: Sequence[str] = (),
+        is_one_file: bool = False,
+    ) -> None:
         self._folder, self._pattern, self._entry_points, self._overwrite = folder, pattern, entry_points, overwrite
-        self.files: dict[Path, int] = {}
-        self._store = LocalStore(str(folder), 600)
-        if folder.exists() and not folder.is_dir():
-            raise UsageError(f"{folder} is a file, and a folder is needed there. Choose another path.")
-        if (folder / MANIFEST).exists() and (folder / receipt_name(0)).exists():
-            raise UsageError(f"{folder} is a checkpoint, and is never written to. Choose another path.")
+        self._subfolders = subfolders
+        self.files: dict[str, int] = {}
+        if not isinstance(folder, LocalStore):
+            folder.with_deadline(_FIRST_ANSWER_SECONDS).names()
+        for place in (folder, *map(folder.child, subfolders)):
+            _require_usable(place, may_be_run=is_one_file)
         self._earlier()
 
     @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        """Yields an empty folder. What the block writes there is moved into place if it succeeds."""
-        created = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
-        try:
-            self._store.prepare("export", advice="Export to a local disk, and copy the result there.")
-            stage = Path(tempfile.mkdtemp(prefix=".export-", suffix=".tmp", dir=self._folder))
-            try:
-                yield stage
-                self._publish(stage)
-            finally:
-                shutil.rmtree(stage, ignore_errors=True)
-        except OSError as error:
-            raise StorageError(f"Cannot write to {self._folder}: {error.strerror or error}.") from error
-        finally:
-            for folder in created:
-                with contextlib.suppress(OSError):
-                    folder.rmdir()  # only if the export failed, and left it empty
+    def staging(self) -> Iterator[Stage]:
+        """What the block writes to the stage is put in place if it succeeds."""
+        folder = self._folder
+        with local_stage(folder) if isinstance(folder, LocalStore) else remote_stage(folder) as stage:
+            yield stage
+            self._publish(stage)
 
     def _earlier(self) -> list[str]:
-        earlier = sorted(name for name in self._store.names() if re.fullmatch(self._pattern, name))
-        for path in (self._folder / name for name in earlier):
-            if path.is_dir():
-                raise UsageError(f"{path} is a folder, and a file is to be written there. Choose another path.")
-            if not self._overwrite:
-                raise UsageError(f"{path} exists. Choose another path, or pass --overwrite.")
+        earlier = []
+        for subfolder in ("", *self._subfolders):
+            names = sorted(name for name in self._folder.names(subfolder) if re.fullmatch(self._pattern, name))
+            files = self._folder.sizes(subfolder) if names else {}
+            for name in names:
+                path = posixpath.join(subfolder, name)
+                url = self._folder.url_of(path)
+                if name not in files and _is_folder(self._folder, path):
+                    raise UsageError(f"{url} is a folder, and a file is to be written there. Choose another path.")
+                if not self._overwrite:
+                    raise UsageError(f"{url} exists. Choose another path, or pass --overwrite.")
+                earlier.append(path)
         return earlier
 
-    def _publish(self, stage: Path) -> None:
-        store = self._store
-        sizes = store.sizes(stage.name)
-        names = sorted(sizes, key=lambda name: (name in self._entry_points, name))
-        if not names:
-            raise StorageError(f"{stage} was deleted while the export was written there.")
-        for name in names:
-            with open(stage / name, "rb") as file:
-                os.fsync(file.fileno())
-        earlier = self._earlier()
+    def _is_entry(self, path: str) -> bool:
+        return posixpath.basename(path) in self._entry_points
+
+    def _rank(self, path: str) -> tuple[int, int, str]:
+        """The order of publishing: entry points last, as they were listed, and those of subfolders before the rest."""
+        place = self._entry_points.index(posixpath.basename(path)) if self._is_entry(path) else -1
+        return place, -path.count("/"), path
+
+    def _publish(self, stage: Stage) -> None:
+        folder, sizes = self._folder, stage.seal()
+        names, earlier = sorted(sizes, key=self._rank), self._earlier()
         if earlier != names or len(names) > 1:
             # The entry point goes first and comes last, so that old and new files are never read together.
-            for name in sorted(earlier, key=lambda name: name not in self._entry_points):
-                store.delete(name)
-                store.sync()
+            for name in sorted(earlier, key=self._rank, reverse=True):
+                if not stage.is_uploading(name):  # Azure would drop the upload along with the file that it replaces
+                    folder.delete(name)
+                    folder.sync(posixpath.dirname(name))
         for name in names:
-            self.files[self._folder / name] = sizes[name]
-            store.move(f"{stage.name}/{name}", name)
-            store.sync()
+            self.files[folder.url_of(name)] = sizes[name]
+            stage.publish(name)
+
+
+def _is_folder(store: Store, path: str) -> bool:
+    return Path(store.root, path).is_dir() if isinstance(store, LocalStore) else True
+
+
+def _require_usable(folder: Store, *, may_be_run: bool) -> None:
+    if isinstance(folder, LocalStore):
+        if Path(folder.root).exists() and not Path(folder.root).is_dir():
+            raise UsageError(f"{folder.url} is a file, and a folder is needed there. Choose another path.")
+        folder = LocalStore(os.path.realpath(folder.root), folder.deadline)
+    names = folder.names()
+    if MANIFEST in names and receipt_name(0) in names:
+        raise UsageError(f"{folder.url} is a checkpoint, and is never written to. Choose another path.")
+    if not may_be_run and _is_run(folder, names):
+        raise UsageError(
+            f"{folder.url} is a run. Give the export a folder of its own, such as {folder.url_of('export')}."
+        )
+    place = folder
+    while (parent := place.parent()).root != place.root:
+        is_reserved = place.name in (GENERATIONS, FENCE, PINS) or CheckpointId.parse(place.name)
+        if is_reserved and _is_run(parent, parent.names()):
+            raise UsageError(f"{place.url} is managed by the run {parent.url}. Choose another path.")
+        place = parent
+
+
+def _is_run(folder: Store, names: list[str]) -> bool:
+    if any(map(CheckpointId.parse, names)):
+        return True
+    return GENERATIONS in names and any(re.fullmatch("[0-9]{6}", name) for name in folder.names(GENERATIONS))

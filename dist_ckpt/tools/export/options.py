@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from dist_ckpt.errors import UsageError, some
 from dist_ckpt.events import log
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.sources.subclasses import data_of
+from dist_ckpt.storage import Store
 
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    out: Path
+    out: Store
     only: tuple[str, ...] = ()
     dtype: str | None = None
     rank: int | None = None
     overwrite: bool = False
+    earlier: tuple[Checkpoint, ...] = ()  # to average with the exported one, newest first
 
     def dtype_for(self, stored: str) -> str:
         """Integers, and the floats of quantized weights, are never cast."""
@@ -49,6 +50,6 @@ class ExportOptions:
 
 @dataclass
 class Exported:
-    files: dict[Path, int] = field(default_factory=dict)  # with their sizes
+    files: dict[str, int] = field(default_factory=dict)  # with their sizes
     tensors: int = 0
     tied: dict[str, str] = field(default_factory=dict)  # names left out, and the name that each is stored under
