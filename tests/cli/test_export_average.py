@@ -112,7 +112,7 @@ def test_checkpoints_of_different_layouts(run, tmp_path, monkeypatch):
     states = [run_ranks(4, job, "fsdp+tp", 1)[0], run_ranks(3, job, "fsdp", 2)[0]]
     for module, name, size in ((average, "_BATCH", 37), (average, "SLICE", 8), (boxes, "MAX_BOX_BYTES", 200)):
         monkeypatch.setattr(module, name, size)
-    assert dist_ckpt("export", folder_of(run, 2), tmp_path / "out", "--average-last", 2, "--copy-tied").code == 0
+    assert dist_ckpt("export", folder_of(run, 2).url, tmp_path / "out", "--average-last", 2, "--copy-tied").code == 0
     assert_same(load_file(tmp_path / "out/model.safetensors"), mean(states))
 
 
@@ -136,9 +136,10 @@ def test_frozen_numbers_keep_their_bits_and_integers_are_the_newest(run, tmp_pat
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
 def test_quantized_weights_that_change_are_refused(run, tmp_path, dtype):
     model = nn.Module()
-    for step in (1, 2):
-        model.register_buffer("qweight", torch.full((2, 2), step).to(dtype))
-        save(run, {"model": model}, step)
+    with Checkpointer(run, {"model": model}) as ckpt:
+        for step in (1, 2):
+            model.register_buffer("qweight", torch.full((2, 2), step).to(dtype))
+            ckpt.save(step)
     assert "model/qweight is quantized" in refusal(run, tmp_path / "out", "--average-last", 2)
 
 
@@ -158,6 +159,6 @@ def test_damage_and_a_deletion_midway(run, tmp_path, monkeypatch):
     history(run, mlp(), [1, 2, 3])
     flip_byte(folder_of(run, 1), "rank-00000-000.safetensors")
     refusal(run, tmp_path / "out", "--average-last", 3, code=4)
-    second, fill = folder_of(run, 2), average._fill
+    second, fill = folder_of(run, 2).url, average._fill
     monkeypatch.setattr(average, "_fill", lambda *given: (fill(*given), shutil.rmtree(second, ignore_errors=True)))
     assert "dist-ckpt pin" in refusal(run, tmp_path / "out", "--average-last", 2, code=3)

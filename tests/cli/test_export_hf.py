@@ -19,7 +19,6 @@ from dist_ckpt import Checkpointer
 from tests.state.jobs import mlp, restore, save
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
-from tests.support.runs import folder_of
 from tests.support.training import assert_same
 
 SMALL = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -150,7 +149,7 @@ def test_odd_and_secret_settings_cost_no_save_and_are_not_stored(run, tmp_path):
     model = llama()
     vars(model.config).update(secrets, odd=object(), image_token="<image>", limit=float("inf"), text={"$": "\ud800"})
     save(run, {"model": model})
-    assert b"open-sesame" not in b"".join(file.read_bytes() for file in folder_of(run, 1).iterdir())
+    assert b"open-sesame" not in b"".join(file.read_bytes() for file in tmp_path.glob("run/step-*/*"))
     assert "odd" in export(run, tmp_path / "out").err
     config = assert_opens_as(tmp_path / "out", model).config
     assert (config.image_token, config.limit, config.text) == ("<image>", float("inf"), {"$": "\ud800"})
@@ -246,7 +245,8 @@ def test_several_adapters_on_a_resized_vocabulary_and_their_mean(run, tmp_path, 
         ckpt.save(2)
     export(run, tmp_path / "out")
     export(run, tmp_path / "out", "--average-last", 2, "--overwrite")
-    model.save_pretrained(tmp_path / "theirs")
+    for _ in range(2):  # only after a first call does PEFT know the second adapter's base model, and see the resize
+        model.save_pretrained(tmp_path / "theirs")
     assert_same_adapters(tmp_path / "out", tmp_path / "theirs")
     assert "base_model.model.lm_head.weight" in load_file(tmp_path / "out/second/adapter_model.safetensors")
 

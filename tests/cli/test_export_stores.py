@@ -16,7 +16,6 @@ from dist_ckpt.storage import open_store
 from tests.state.jobs import mlp, save
 from tests.support import s3
 from tests.support.commands import dist_ckpt
-from tests.support.runs import folder_of
 from tests.support.training import assert_same
 
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gcs", "azure", "sftp")]
@@ -88,6 +87,24 @@ def test_a_cast_mean_needs_no_torch(run, tmp_path):
         ckpt.save(1)
         ckpt.save(2)
     script = "import sys; sys.modules['torch'] = None; from dist_ckpt.cli import main; main()"
-    words = ["export", folder_of(run, 2), tmp_path / "out", "--dtype", "bf16", "--average-last", "2"]
+    words = ["export", run, tmp_path / "out", "--dtype", "bf16", "--average-last", "2"]
     subprocess.run([sys.executable, "-c", script, *words], check=True)
     assert os.listdir(tmp_path / "out") == ["model.safetensors"]
+
+
+@pytest.mark.slow
+def test_gcs_goes_on_after_a_lost_reply(run, gcs_location, monkeypatch):
+    from dist_ckpt.storage.clouds.gcs import _ResumableUpload
+
+    put, lost = _ResumableUpload._put, [ConnectionResetError()]
+
+    def losing(*given):
+        reply = put(*given)
+        if lost:
+            raise lost.pop()
+        return reply
+
+    monkeypatch.setattr(_ResumableUpload, "_put", losing)
+    save(run, {"model": (model := nn.Linear(400, 400))})
+    assert dist_ckpt("export", run, gcs_location).code == 0 and not lost
+    assert_same(load(files(gcs_location)["model.safetensors"]), dict(model.state_dict()))

@@ -26,7 +26,7 @@ from dist_ckpt.storage.urls import Url
 
 _PASSING_REASON = re.compile("RateLimit|backendError|internalError", re.IGNORECASE)
 _UPLOAD_UNIT = 256 * KIB  # all requests of a resumable upload but the last carry a multiple of it
-_INCOMPLETE = 308
+_INCOMPLETE = 308  # its answer to those, which is no redirect
 _LISTED_FIELDS = "kind,nextPageToken,prefixes,items(name,size)"
 
 
@@ -177,7 +177,13 @@ class GcsStore(CloudStore[Any]):
             session = await client._set_session()  # fsspec's documented way to it, with the user's session_kwargs
             data = chunks() if body else None
             async with session.request(
-                method, address, params=query, headers=signed, data=data, timeout=timeout
+                method,
+                address,
+                params=query,
+                headers=signed,
+                data=data,
+                timeout=timeout,
+                allow_redirects=method != "PUT",
             ) as reply:
                 if reply.status >= 300 and not (reply.status == _INCOMPLETE and method == "PUT"):
                     raise _refusal(reply.status, await reply.read())
@@ -220,9 +226,16 @@ class _ResumableUpload(Upload):
         self._md5.update(part)
         now, self._tail = memoryview(part)[: self._tail_start - offset], part[self._tail_start - offset :]
 
+        is_repeat = False
+
         def request(client: Any) -> None:
-            received = self._put(client, now, offset, {}).headers.get("Range", "")
-            if not received.endswith(f"-{offset + len(now) - 1}"):  # it ignores bytes that it gets twice
+            nonlocal is_repeat
+            asks, is_repeat, kept = is_repeat, True, offset
+            if asks:  # some or all of an earlier try may have arrived
+                headers = {"Content-Range": f"bytes */{self._size}"}
+                kept = max(offset, _received(self._store._send(client, "PUT", self._session, {}, headers)))
+            end = offset + len(now)
+            if kept < end and _received(self._put(client, now[kept - offset :], kept, {})) != end:
                 raise OSError("the server kept only some of the bytes")
 
         if now:
@@ -245,6 +258,11 @@ class _ResumableUpload(Upload):
         span = {"Content-Range": f"bytes {offset}-{offset + len(data) - 1}/{self._size}"}
         headers = {**headers, **span, "Content-Length": str(len(data))}
         return self._store._send(client, "PUT", self._session, {}, headers, [data])
+
+
+def _received(reply: _Reply) -> int:
+    last = reply.headers.get("Range", "").rpartition("-")[2]
+    return int(last) + 1 if last.isdecimal() else 0
 
 
 def _size(headers: Mapping[str, str]) -> int | None:
