@@ -4,6 +4,7 @@ import json
 import os
 import threading
 
+import lightning.pytorch as pl
 import peft
 import pytest
 import torch
@@ -14,8 +15,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from dist_ckpt import Checkpointer
+from dist_ckpt import Checkpointer, ElasticDataLoader
+from dist_ckpt.integrations.lightning import ElasticCheckpoint
 from tests.state.jobs import mlp, restore, save
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
@@ -269,3 +272,39 @@ def test_what_from_pretrained_would_get_wrong_is_refused(run, tmp_path):
     assert "save_pretrained" in refusal(run, tmp_path / "out", "--only", "computed")
     export(run, tmp_path / "out", "--only", "model/model")
     assert "holds an adapter" in refusal(run, tmp_path / "out", "--only", "plain", "--overwrite")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_inside_a_lightning_module(run, tmp_path):
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.head = llama(), mlp()
+
+        def training_step(self, batch, index):
+            return self.net(batch, labels=batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    task, quiet = Task(), {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(max_steps=2, accelerator="cpu", callbacks=[ElasticCheckpoint(run, every_steps=1)], **quiet)
+    trainer.fit(task, ElasticDataLoader(TOKENS.repeat(8, 1), 2))
+    assert "left out: head.0.weight" in " ".join(export(run, tmp_path / "out").err.split())
+    assert_opens_as(tmp_path / "out", task.net)
+
+
+def test_packed_weights_are_refused_but_an_adapter_on_them_is_not(run, tmp_path):
+    model, tuned = llama(), peft.get_peft_model(llama(), peft.LoraConfig())
+    for one in (model, tuned):
+        quantize_(one, Int8WeightOnlyConfig(), lambda module, name: name.endswith("up_proj"))
+    layer = model.model.layers[0].mlp.up_proj
+    with Checkpointer(run, {"model": model, "tuned": tuned}) as ckpt:
+        ckpt.save(1)
+        ckpt.save(2)
+        layer.weight.scale.mul_(2)
+        ckpt.save(3)
+    assert "tensor subclasses" in refusal(run, tmp_path / "out")
+    export(run, tmp_path / "adapter", "--only", "tuned", "--average-last", 3)
+    assert dist_ckpt("export", run, tmp_path / "frozen", "--average-last", 2, "--step", 2).code == 0
+    assert "is quantized" in dist_ckpt("export", run, tmp_path / "changed", "--average-last", 2).err
