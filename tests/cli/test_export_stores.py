@@ -51,7 +51,8 @@ def test_an_export_to_a_url_is_whole_or_absent(run, out, request):
     for words in (["--dtype", "bf16"], []):
         ran = dist_ckpt("export", run, out, "--overwrite", *words)
         assert ran.code == 0, ran.err
-    assert sorted(single := files(out)) == ["model.safetensors", "notes.txt"]
+    single = files(out)
+    assert sorted(single) == ["model.safetensors", "notes.txt"]
     assert_same(load(single["model.safetensors"]), dict(model.state_dict()))
     if out.startswith("s3:"):
         client = s3.client(request.getfixturevalue("s3_endpoint"))
