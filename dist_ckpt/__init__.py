@@ -2,6 +2,7 @@
 
 `Checkpointer` saves and restores a job's state, and `ElasticDataLoader` gives it the same batches at any world size.
 `StorageWriter` and `StorageReader` serve code that calls `torch.distributed.checkpoint` itself.
+`open_run` reads checkpoints with no model and no process group.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from dist_ckpt.checkpointer import Checkpointer
     from dist_ckpt.data.loader import ElasticDataLoader
     from dist_ckpt.integrations.dcp import StorageReader, StorageWriter
+    from dist_ckpt.reader import SavedCheckpoint, open_run
     from dist_ckpt.run.retention import Best
     from dist_ckpt.schedule.notices import CloudNotice
     from dist_ckpt.state.per_rank import PerRank
@@ -48,8 +50,10 @@ _LAZY = {
     "Milestone": "transfer.milestone",
     "PerRank": "state.per_rank",
     "Restored": "transfer.loading",
+    "SavedCheckpoint": "reader",
     "StorageReader": "integrations.dcp",
     "StorageWriter": "integrations.dcp",
+    "open_run": "reader",
     "register_type": "state.registry",
 }
 
@@ -71,6 +75,7 @@ __all__ = [
     "Preempted",
     "RankLostError",
     "Restored",
+    "SavedCheckpoint",
     "StateMismatchError",
     "StepMismatchError",
     "StorageError",
@@ -79,6 +84,7 @@ __all__ = [
     "UnsupportedStateError",
     "UsageError",
     "__version__",
+    "open_run",
     "register_type",
 ]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dist_ckpt.events import Progress
 from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.layout import Box, boxes_of_range
 from dist_ckpt.sources.readable import ChunkRead, Readable, StoredTensor
@@ -16,6 +17,7 @@ from dist_ckpt.storage.buffers import MIB
 
 MAX_BOX_BYTES = 16 * MIB
 _BATCH_BYTES = 32 * MIB  # boxes are fetched together, so that small tensors share requests
+_WHOLE_BATCH_BYTES = 256 * MIB  # only chunks that are not whole rows need memory besides their tensor's
 
 _NUMPY_TYPES = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
 _NUMPY_TYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -46,6 +48,22 @@ def read_boxes(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterato
                 yield from _fill(checkpoint, batch)
                 batch, size = [], 0
     yield from _fill(checkpoint, batch)
+
+
+def read_whole(checkpoint: Readable, targets: Iterable[tuple[StoredTensor, memoryview]], progress: Progress) -> None:
+    """Fill each memory with its tensor's row-major bytes. Every stored byte is fetched once."""
+    batch: list[tuple[BoxBytes, Box]] = []
+    size = 0
+    for index, (tensor, memory) in enumerate(targets):
+        if tensor.size:
+            batch.append((BoxBytes(index, tensor, np.frombuffer(memory, np.uint8)), Box.whole(tensor.shape)))
+            size += tensor.size
+        if size >= _WHOLE_BATCH_BYTES:
+            _fill(checkpoint, batch)
+            progress(size)
+            batch, size = [], 0
+    _fill(checkpoint, batch)
+    progress(size)
 
 
 def _boxes(tensor: StoredTensor) -> Iterator[Box]:

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 
 from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
-from dist_ckpt.format.keys import is_ranks_key, is_under, path_of, split_key
+from dist_ckpt.format.keys import is_note_key, is_under, path_of, split_key
 from dist_ckpt.format.tree import TAG, Tree, decode_float, tag_of, tensor_nodes
 from dist_ckpt.sources.readable import Readable
 
 Path = tuple[str, ...]
 
 _SEQUENCES = ("tuple", "size", "set", "frozenset", "deque")
-_MAPPINGS = ("dict", "ordered_dict", "counter", "defaultdict")
+MAPPING_TAGS = ("dict", "ordered_dict", "counter", "defaultdict")
 
 
 def require_names(checkpoints: Sequence[Readable], only: Collection[str]) -> None:
@@ -31,7 +31,7 @@ def require_names(checkpoints: Sequence[Readable], only: Collection[str]) -> Non
 def module_entries(checkpoint: Readable, module: str) -> dict[str, str]:
     """The names in a module's state dict, with their keys. A tied weight is a value that names another's key."""
     keys = (*checkpoint.tensor_keys(), *checkpoint.value_keys())
-    return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and not is_ranks_key(key)}
+    return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and not is_note_key(key)}
 
 
 def is_tensor(checkpoint: Readable, key: str) -> bool:
@@ -44,12 +44,12 @@ def is_value(checkpoint: Readable, key: str) -> bool:
 
 def leaves(tree: Tree) -> list[tuple[Path, Tree]]:
     """The tensor nodes and plain values in a tree. A sequence of numbers is one value."""
-    with _well_formed():
+    with well_formed():
         return list(_leaves(tree, ()))
 
 
 @contextlib.contextmanager
-def _well_formed() -> Iterator[None]:
+def well_formed() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, struct.error) as error:
@@ -62,7 +62,7 @@ def _leaves(tree: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
     if isinstance(tree, list) or tag in _SEQUENCES:
         items = tree if tag is None else tree["items"]
         children = list(enumerate(items)) if any(isinstance(item, dict | list) for item in items) else []
-    elif tag in _MAPPINGS:
+    elif tag in MAPPING_TAGS:
         children = [(name if isinstance(name, str) else value_text(name), child) for name, child in tree["items"]]
     elif tag in ("user", "namespace", "simple_namespace"):
         yield from _leaves(tree["value"], path)
@@ -77,7 +77,7 @@ def _leaves(tree: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
         yield path, tree
 
 
-@_well_formed()
+@well_formed()
 def value_text(tree: Tree) -> str:
     tag = tag_of(tree)
     if tag == "float":

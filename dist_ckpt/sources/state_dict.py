@@ -87,18 +87,21 @@ class StateDict(ABC):
         return packed
 
     def _groups(self, key: str) -> list[dict[str, Any]]:
-        """Pipeline stages each saved a part of a group. Parts with the same place and options are joined."""
         records = [
             {**tree, "options": self._decode(name, tree["options"])}
             for name, tree in self._trees.items()
             if is_group_key(name, key)
         ]
-        groups: dict[tuple[int, str], dict[str, Any]] = {}
-        for record in sorted(records, key=lambda record: record["index"]):
-            group = groups.setdefault((record["index"], repr(record["options"])), {**record["options"], "params": []})
-            known = set(group["params"])
-            group["params"] += [name for name in record["params"] if name not in known]
-        return list(groups.values())
+        return [{**options, "params": names} for options, names in joined_groups(records)]
+
+
+def joined_groups(records: list[Tree]) -> list[tuple[Any, list[str]]]:
+    """Each group's options and parameters. Pipeline stages each saved a part, with the same place and options."""
+    groups: dict[tuple[int, str], tuple[Any, dict[str, None]]] = {}
+    for record in sorted(records, key=lambda record: record["index"]):
+        _, names = groups.setdefault((record["index"], repr(record["options"])), (record["options"], {}))
+        names.update(dict.fromkeys(record["params"]))
+    return [(options, list(names)) for options, names in groups.values()]
 
 
 def _parameter_names(keys: list[str]) -> list[str]:
