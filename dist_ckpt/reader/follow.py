@@ -9,7 +9,8 @@ from dist_ckpt.events import log
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.reader.saved import SavedCheckpoint
 from dist_ckpt.run.entry import Entry, is_deleted
-from dist_ckpt.run.run import Run
+from dist_ckpt.run.run import MAX_LISTINGS, Run
+from dist_ckpt.run.view import RunView
 
 _FIRST = CheckpointId(0, 0, 0)
 _SHORTEST_PAUSE, _LONGEST_LOCAL_PAUSE, _LONGEST_PAUSE = 0.1, 1.0, 5.0
@@ -50,13 +51,14 @@ class Follower(Iterator[SavedCheckpoint]):
         started = runtime.monotonic()
         while True:
             waited = runtime.monotonic() - started  # before the look, so that the last one begins after the timeout
-            if entry := self._next_entry():
+            is_last_look = waited >= self._timeout
+            if (is_last_look or self._alone or self._has_news()) and (entry := self._next_entry()):
                 saved = open_if_there(entry)
                 self._taken.add((entry.id, entry.job))
                 self._start = self._last = entry.id
                 if saved is not None:
                     return saved
-            elif waited >= self._timeout or self._alone:
+            elif is_last_look or self._alone:
                 raise StopIteration
             else:
                 runtime.sleep(min(max(_SHORTEST_PAUSE, waited / 4), self._longest_pause, self._timeout - waited))
@@ -65,15 +67,21 @@ class Follower(Iterator[SavedCheckpoint]):
         """Asked anew for each checkpoint, as a rollback may have abandoned those that were waiting."""
         if self._alone:
             return None if self._taken else self._alone[0]
-        if not self._has_news():
-            return None
-        view = self._run.view()
-        if not view.commits:
-            return None
+        for _ in range(MAX_LISTINGS):
+            view = self._run.view()
+            if not view.commits:
+                return None
+            # This listing begins after the newest commit was seen, so it lacks nothing that came before that.
+            ids = self._run.ids()
+            entry = self._first_waiting(view, ids)
+            if entry or view.commits[0].id in ids:  # or else retention has been quicker, and there is a newer one
+                return entry
+        raise self._run.outrun()
+
+    def _first_waiting(self, view: RunView, ids: list[CheckpointId]) -> Entry | None:
         if view.head and view.head.run_id != self._run_id:  # the folder was emptied, and the ids may begin again
             self._run_id, self._start = view.head.run_id, _FIRST
-        # This listing begins after the newest commit was seen, so it lacks nothing that came before that.
-        waiting = [found for found in self._run.ids() if self._start <= found <= view.commits[0].id]
+        waiting = [found for found in ids if self._start <= found <= view.commits[0].id]
         for found in reversed(waiting):
             entry = self._run.entry(found)
             if not entry.committed or (found, entry.job) in self._taken or not view.line.includes(found, entry.job):
@@ -84,7 +92,7 @@ class Follower(Iterator[SavedCheckpoint]):
         return None
 
     def _has_news(self) -> bool:
-        """One listing, and a look into each folder that a save is still writing."""
+        """One listing, and a look into each folder that a save is still writing. What it misses, the next one finds."""
         ids = self._run.ids()
         if self._last not in ids:
             return bool(ids)

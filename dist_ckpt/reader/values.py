@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.events import log
-from dist_ckpt.format.keys import DCP_INDEX, dict_path
+from dist_ckpt.format.keys import DCP_INDEX, dict_path, split_key
 from dist_ckpt.format.subclass import resized
 from dist_ckpt.format.tree import Tree, tag_of, tensor_nodes
 from dist_ckpt.reader.index import Item
@@ -50,6 +51,22 @@ class _ObjectState(WholeState):
         elif DCP_INDEX in self._checkpoint.contents.values:
             _mend_optimizers(value)
         return value
+
+    def _groups(self, key: str) -> list[dict[str, Any]]:
+        """`load_state_dict` matches parameters by their order alone, and does not notice another one."""
+        groups = super()._groups(key)
+        places = {name: place for place, name in enumerate(self._checkpoint.contents.tensors)}
+        for index, group in enumerate(groups):
+            pairs = itertools.pairwise(name for name in group["params"] if name in places)
+            if any(places[one] > places[after] and split_key(one)[0] == split_key(after)[0] for one, after in pairs):
+                log.warning(
+                    "The saved %s had its parameters in another order than their module, as FSDP1's have. Build yours "
+                    "in the order of saved[%r], or use Checkpointer.restore, which matches them by name.",
+                    key,
+                    f"{key}/param_groups/{index}/params",
+                )
+                break
+        return groups
 
 
 def _mend_optimizers(value: Any) -> None:

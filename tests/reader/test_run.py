@@ -108,7 +108,7 @@ def test_damaged_and_unfinished_checkpoints(run, caplog):
 def test_a_newer_format_is_never_passed_over(run):
     save_steps(run, [1, 2])
     folder = folder_of(run, 2)
-    folder.put("manifest.json", read_file(folder, "manifest.json").replace(b'"version":1', b'"version":999', 1))
+    folder.put("manifest.json", read_file(folder, "manifest.json").replace(b'"version":1', b'"version":9', 1) + b" ")
     for call in (lambda run: run["latest"], list, lambda run: list(run.follow(0))):
         with pytest.raises(FormatVersionError):
             call(open_run(run))
@@ -212,7 +212,7 @@ def test_waiting_costs_one_listing_every_few_seconds(s3_endpoint, s3_location, m
         monkeypatch.setattr(Runtime, "sleep", lambda _, seconds: pauses.append(seconds))
         monkeypatch.setattr(Runtime, "monotonic", lambda _: sum(pauses))
         assert list(following) == [] and sum(pauses) == pytest.approx(60) and max(pauses) == 5
-        assert len(proxy.requests) == len(pauses) + 1 < 40
+        assert len(proxy.requests) == len(pauses) + 2 < 40
 
 
 def test_ctrl_c_ends_the_wait_and_loses_nothing(run, monkeypatch):

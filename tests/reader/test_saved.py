@@ -64,7 +64,7 @@ def fetched(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "tp", "fsdp+tp", "3 stages", "zero"])
-def test_every_layout_gives_whole_tensors_for_their_own_bytes(run, layout, fetched):
+def test_every_layout_gives_whole_tensors_for_their_own_bytes(run, layout, fetched, caplog):
     def train(rank):
         trainer = layouts.Job(layout)
         trainer.train(2)
@@ -87,6 +87,7 @@ def test_every_layout_gives_whole_tensors_for_their_own_bytes(run, layout, fetch
             assert sum(fetched) == tensor.nbytes
     assert saved["optimizer/param_groups/1/weight_decay"] == 0.0
     assert saved["optimizer/param_groups/0/params"][-1] == "model/blocks.2.down.weight"
+    assert "another order" not in caplog.text
 
 
 def test_a_large_tensor_is_fetched_once_and_listing_fetches_nothing(run, fetched):
@@ -102,19 +103,27 @@ def test_flat_parameters_of_fsdp1(run):
     def train(rank):
         seed_all(0)
         model = test_fsdp1.fsdp1(test_fsdp1.Net(), use_orig_params=True)
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
         model(torch.randn(6, 7)).sum().backward()
         optimizer.step()
         save(run, {"model": model, "optimizer": optimizer})
         return whole(dict(model.state_dict())), type(model).optim_state_dict(model, optimizer)["state"]
 
     (weights, moments), saved, net = run_ranks(3, train)[0], latest(run), test_fsdp1.Net()
-    optimizer = torch.optim.Adam(net.parameters())
+    optimizer = torch.optim.SGD(net.parameters())
     net.load_state_dict(saved.state_dict("model"))
     optimizer.load_state_dict(saved.state_dict("optimizer"))
     assert_same(dict(net.state_dict()), weights)
     found = {name: optimizer.state[one] for name, one in net.named_parameters() if one.requires_grad}
     assert_same(found, {name: moments[name] for name in found})
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_an_optimizer_in_another_order_than_its_module_is_warned_of(run, caplog, is_reversed):
+    model = mlp()
+    save(run, {"model": model, "optimizer": torch.optim.SGD(list(model.parameters())[:: -1 if is_reversed else 1])})
+    open_run(run)["latest"].state_dict("optimizer")
+    assert ("in the order of saved['optimizer/param_groups/0/params']" in caplog.text) == is_reversed
 
 
 def test_fresh_objects_load_the_state_dicts_and_train_on_alike(location):

@@ -4,6 +4,7 @@ import contextlib
 
 from dist_ckpt.errors import StorageError
 from dist_ckpt.reader.run import SavedRun
+from tests.simulation import sweeps
 from tests.simulation.actors import Actor
 from tests.simulation.world import World
 
@@ -11,12 +12,12 @@ from tests.simulation.world import World
 class Follower(Actor):
     is_reader = True
 
-    def __init__(self, world):
+    def __init__(self, world, timeout=3):
         super().__init__(world, "follow", world.disks["one"])
-        self.taken = []
+        self.taken, self._timeout = [], timeout
 
     def work(self, rank, process):
-        following = SavedRun(self.store(process, self.disk)).follow(timeout=3)
+        following = SavedRun(self.store(process, self.disk)).follow(self._timeout)
         for _ in range(4):
             with contextlib.suppress(StorageError):
                 self._take(following, process)
@@ -65,3 +66,9 @@ def test_a_follower_takes_each_checkpoint_at_most_once_and_in_order():
         violations += [(seed, violation) for violation in world.model.violations]
         taken += len(world.follower.taken)
     assert violations == [] and taken > 200
+
+
+def test_a_job_overtakes_a_follower_at_each_of_its_calls(monkeypatch):
+    race = ([sweeps.job(sweeps.SAVE * 4)], lambda world: Follower(world, 0), sweeps.job(sweeps.SAVE * 2))
+    monkeypatch.setitem(sweeps.RACES, "a follower and a job", race)
+    assert list(sweeps.race_violations("a follower and a job", False)) == []
