@@ -13,6 +13,7 @@ from typing import Any
 Tree = Any
 
 TAG = "$"
+NOT_BEGUN = "not begun"  # marks what is stored in place of the state of a torchdata loader that had no iterator
 MAX_VALUE_DEPTH = 64
 MAX_TREE_DEPTH = 4 * MAX_VALUE_DEPTH + 8  # one level of a value takes up to three of JSON
 

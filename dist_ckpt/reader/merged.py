@@ -8,12 +8,10 @@ from collections.abc import Iterable
 from dist_ckpt.errors import some
 from dist_ckpt.events import log
 from dist_ckpt.format.keys import is_inner_key, is_note_key, owner_of, ranks_key, state_key
-from dist_ckpt.format.tree import Tree
+from dist_ckpt.format.tree import NOT_BEGUN, Tree
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import StoredTensor
 from dist_ckpt.storage import Store
-
-_NOT_BEGUN = "not begun"  # marks what is stored in place of the state of a torchdata loader that had no iterator
 
 
 class MergedCheckpoint(Checkpoint):
@@ -39,14 +37,14 @@ class MergedCheckpoint(Checkpoint):
         entry = self.contents.objects.get(key)
         if entry is None or entry.kind != "stateful":
             return tree
-        if isinstance(tree, dict) and tree.keys() == {_NOT_BEGUN, "dataset"}:
+        if isinstance(tree, dict) and tree.keys() == {NOT_BEGUN, "dataset"}:
             return {}
         holders = self._holders(key)
         if rank is None and len(holders) > 1 and not entry.private:  # such as a wrapper of each pipeline stage
-            from dist_ckpt.state.wrapper import _completed
+            from dist_ckpt.state.wrapper import completed
 
             self.fetch_receipts(holders)
-            return functools.reduce(_completed, (self.value(key, holder) for holder in holders))
+            return functools.reduce(completed, (self.value(key, holder) for holder in holders))
         return tree
 
     def tensor(self, key: str, rank: int | None = None) -> StoredTensor:
@@ -77,10 +75,10 @@ class MergedCheckpoint(Checkpoint):
         entry = self.contents.objects.get(owner)
         if entry is None or entry.kind != "optimizer" or entry.private or not key.startswith(state_key(owner, "")):
             return None
-        from dist_ckpt.state.ownership import _claim, state_record
+        from dist_ckpt.state.ownership import claim_strength, state_record
 
         self.fetch_receipts(holders)
-        return max(holders, key=lambda holder: _claim(state_record(self.value(key, holder), key)))
+        return max(holders, key=lambda holder: claim_strength(state_record(self.value(key, holder), key)))
 
     def _is_shown(self, key: str) -> bool:
         """A `PerRank` object has only the entries that it had on its lowest rank."""

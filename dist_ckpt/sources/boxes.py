@@ -45,9 +45,9 @@ def read_boxes(checkpoint: Readable, tensors: Iterable[StoredTensor]) -> Iterato
             batch.append((BoxBytes(index, tensor, data), box))
             size += len(data)
             if size >= _BATCH_BYTES:
-                yield from _fill(checkpoint, batch)
+                yield from fill_boxes(checkpoint, batch)
                 batch, size = [], 0
-    yield from _fill(checkpoint, batch)
+    yield from fill_boxes(checkpoint, batch)
 
 
 def read_whole(checkpoint: Readable, targets: Iterable[tuple[StoredTensor, memoryview]], progress: Progress) -> None:
@@ -59,10 +59,10 @@ def read_whole(checkpoint: Readable, targets: Iterable[tuple[StoredTensor, memor
             batch.append((BoxBytes(index, tensor, np.frombuffer(memory, np.uint8)), Box.whole(tensor.shape)))
             size += tensor.size
         if size >= _WHOLE_BATCH_BYTES:
-            _fill(checkpoint, batch)
+            fill_boxes(checkpoint, batch)
             progress(size)
             batch, size = [], 0
-    _fill(checkpoint, batch)
+    fill_boxes(checkpoint, batch)
     progress(size)
 
 
@@ -75,7 +75,7 @@ def _boxes(tensor: StoredTensor) -> Iterator[Box]:
         yield from boxes_of_range(tensor.shape, start, min(total, start + step))
 
 
-def _fill(checkpoint: Readable, batch: list[tuple[BoxBytes, Box]]) -> list[BoxBytes]:
+def fill_boxes(checkpoint: Readable, batch: list[tuple[BoxBytes, Box]]) -> list[BoxBytes]:
     chunks = [(one, box, chunk) for one, box in batch for chunk in one.tensor.grid.chunks_in(box)]
     wanted, scattered = [], []
     for (_, tensor, data), box, chunk in chunks:

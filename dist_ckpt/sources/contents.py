@@ -24,7 +24,7 @@ def require_names(checkpoints: Sequence[Readable], only: Collection[str]) -> Non
     keys = [key for one in checkpoints for key in (*one.contents.objects, *one.tensor_keys(), *one.value_keys())]
     for name in only:
         if not any(is_under(key, name) for key in keys):
-            present = some(dict.fromkeys(path_of(key)[0] for key in keys), 20)
+            present = some(dict.fromkeys(path_of(key)[0] for key in keys if not is_note_key(key)), 20)
             raise UsageError(f"There is nothing named {name!r} in {checkpoints[0].url}. It has: {present}.")
 
 

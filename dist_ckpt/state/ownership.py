@@ -136,7 +136,7 @@ def is_kept_elsewhere(source: Source, key: str, record: Tree) -> bool:
     """Whether this rank saved a spare copy, and another rank has since shown that it keeps the state."""
     if source.saved_rank is None or record.get("untouched") != "restored":
         return False
-    return any(claim > _claim(record) for claim in _claims(source, key).values())
+    return any(claim > claim_strength(record) for claim in _claims(source, key).values())
 
 
 def own_zeros(source: Source) -> list[torch.Tensor]:
@@ -156,10 +156,10 @@ def own_zeros(source: Source) -> list[torch.Tensor]:
 
 def _claims(source: Source, key: str) -> dict[int, tuple[bool, bool, bool]]:
     ranks = sorted(set(source.checkpoint.value_sources(key) or ()) - {-1})
-    return {rank: _claim(state_record(source.checkpoint.value(key, rank), key)) for rank in ranks}
+    return {rank: claim_strength(state_record(source.checkpoint.value(key, rank), key)) for rank in ranks}
 
 
-def _claim(record: Tree) -> tuple[bool, bool, bool]:
+def claim_strength(record: Tree) -> tuple[bool, bool, bool]:
     """Highest for the rank that worked on the state."""
     return bool(record["state"]), record.get("untouched") != "zeros", "untouched" not in record
 

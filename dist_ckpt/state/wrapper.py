@@ -74,7 +74,7 @@ class WrapperAdapter(StatefulAdapter):
         tree = source.tree(self.key)
         if source.saved_rank is None and self.held:
             for rank in sorted(set(source.checkpoint.value_sources(self.key) or ()) - {-1})[1:]:
-                tree = _completed(tree, source.checkpoint.value(self.key, rank))
+                tree = completed(tree, source.checkpoint.value(self.key, rank))
         return tree
 
     def _live_tensors(self) -> dict[str, torch.Tensor]:
@@ -84,16 +84,14 @@ class WrapperAdapter(StatefulAdapter):
         return tensors
 
 
-def _completed(tree: Tree, other: Tree) -> Tree:
+def completed(tree: Tree, other: Tree) -> Tree:
     """`tree`, with the entries that only `other` has in any dict where some of those are tensors."""
     if isinstance(tree, list) and isinstance(other, list) and len(tree) == len(other):
-        return list(map(_completed, tree, other))
+        return list(map(completed, tree, other))
     mine, theirs = _entries(tree), _entries(other)
     if mine is None or theirs is None:
         return tree
-    entries = {
-        label: (name, _completed(one, theirs.get(label, (name, None))[1])) for label, (name, one) in mine.items()
-    }
+    entries = {label: (name, completed(one, theirs.get(label, (name, None))[1])) for label, (name, one) in mine.items()}
     lacking = {label: entry for label, entry in theirs.items() if label not in mine}
     if any(tensor_nodes([one for _, one in lacking.values()])):
         entries.update(lacking)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from dist_ckpt.errors import StateMismatchError, UnsupportedStateError
 from dist_ckpt.format.keys import reserved_key
+from dist_ckpt.format.tree import NOT_BEGUN
 from dist_ckpt.state.adapter import is_stateful
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.loaders.iteration import Iteration, forgetful_samplers, waiting_iteration
@@ -18,8 +19,6 @@ from dist_ckpt.state.loaders.resize import share_key, share_of
 from dist_ckpt.state.source import Planned, Source, built
 from dist_ckpt.state.stateful import StatefulAdapter
 from dist_ckpt.state.warn import not_yet_said, warn_safely
-
-_NOT_BEGUN = "not begun"
 
 
 class _ReaderAdapter(StatefulAdapter):
@@ -94,15 +93,15 @@ class TorchdataLoaderAdapter(_LoaderAdapter):
         else:
             streams = [generator.get_state() for generator in self._generators()]
             dataset = loader.dataset.state_dict() if is_stateful(loader.dataset) else None
-            out.add_value(self.key, {_NOT_BEGUN: streams, "dataset": dataset})
+            out.add_value(self.key, {NOT_BEGUN: streams, "dataset": dataset})
 
     def load(self, value: Any) -> None:
-        if _NOT_BEGUN not in value:
+        if NOT_BEGUN not in value:
             super().load(value)
             return
         self.obj.load_state_dict({})
         self.obj.next_iter_state = None
-        for generator, state in zip(self._generators(), value[_NOT_BEGUN], strict=True):
+        for generator, state in zip(self._generators(), value[NOT_BEGUN], strict=True):
             generator.set_state(state)
         if value["dataset"] is not None:
             self.obj.dataset.load_state_dict(value["dataset"])

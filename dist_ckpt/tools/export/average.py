@@ -15,7 +15,7 @@ from dist_ckpt.run.entry import Entry, is_deleted
 from dist_ckpt.run.line import Line
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import ALL
-from dist_ckpt.sources.boxes import BoxBytes, _fill
+from dist_ckpt.sources.boxes import BoxBytes, fill_boxes
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.readable import ChunkRead, StoredTensor
 from dist_ckpt.sources.subclasses import data_of
@@ -149,7 +149,7 @@ class _Mean(Checkpoint):
                 boxes.append((BoxBytes(0, tensor, rest[: box.elements * width]), box))
                 rest = rest[box.elements * width :]
         with _telling_deletion(checkpoint.folder):
-            _fill(checkpoint, boxes)
+            fill_boxes(checkpoint, boxes)
         return arrays
 
 
