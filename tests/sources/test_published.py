@@ -1,4 +1,4 @@
-"""The published GPT-2 and T5 weights, from Hugging Face's cache into FSDP2. They are downloaded."""
+"""The published GPT-2 and T5 weights, from Hugging Face's cache into FSDP2 and back out. They are downloaded."""
 
 import subprocess
 import sys
@@ -8,8 +8,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from dist_ckpt import StateMismatchError
+from dist_ckpt import Checkpointer, StateMismatchError
 from tests.state.jobs import restore
+from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -32,7 +33,7 @@ def download(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_published_weights_load_and_train(run, name):
+def test_published_weights_load_train_and_export(run, tmp_path, name):
     import transformers
 
     folder, cls, options = download(name), getattr(transformers, MODELS[name][0]), MODELS[name][1]
@@ -60,6 +61,13 @@ def test_published_weights_load_and_train(run, name):
             torch.testing.assert_close(loss, reference(TOKENS, labels=TOKENS).loss)
         loss.backward()
         state["optimizer"].step()
+        with Checkpointer(run, state) as ckpt:
+            ckpt.save(1)
+        trained = {key: tensor.full_tensor() for key, tensor in model.state_dict().items()}
         assert model(TOKENS, labels=TOKENS).loss < loss
+        if rank == 0:
+            assert dist_ckpt("export", run, tmp_path / "model", "--format", "hf").code == 0
+            exported = cls.from_pretrained(tmp_path / "model").state_dict()
+            torch.testing.assert_close(exported, trained, rtol=0, atol=0)
 
     run_ranks(3, job, timeout=500)
