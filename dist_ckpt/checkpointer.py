@@ -13,7 +13,6 @@ from dist_ckpt.events import Event, Reporter
 from dist_ckpt.protocol.group import require_same
 from dist_ckpt.protocol.job import Job
 from dist_ckpt.protocol.milestone import MilestoneCall
-from dist_ckpt.protocol.restore import Restore
 from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run.retention import Best
 from dist_ckpt.run.view import parse_which
@@ -267,30 +266,19 @@ class Checkpointer:
             if ckpt.restore() is None:
                 ckpt.restore("best", source="runs/pretrained", only="model", skip="head.*")
         """
-        # A bad argument is raised before the ranks meet, or it would leave the others in a collective.
-        renaming = Renaming.of(rename, skip)
-        options = RestoreOptions.of(
-            only,
-            rng,
-            allow_cast,
-            allow_missing,
-            allow_extra,
-            strict_config,
-            read_back,
-            low_memory,
-            renaming,
-            allow_grow,
-        )
-        loader = LiveLoader(self._state, options, self._settings.config, self._job.group, self._snapshot)
-        wanted, store = parse_which(which), self._settings.open_source(source)
 
-        def restore() -> Restore | None:
+        def restore() -> Restored | None:
+            # A bad argument is raised before the ranks meet, or it would leave the others in a collective.
+            flags = allow_cast, allow_missing, allow_extra, strict_config, read_back, low_memory
+            options = RestoreOptions.of(only, rng, *flags, Renaming.of(rename, skip), allow_grow)
+            loader = LiveLoader(self._state, options, self._settings.config, self._job.group, self._snapshot)
+            wanted, store = parse_which(which), self._settings.open_source(source)
             self._job.meet("restore", 0)
             with loader.loading():
-                return self._job.restore(loader, wanted, store)
+                done = self._job.restore(loader, wanted, store)
+            return loader.result(done.skipped, done.verdict) if done else None
 
-        done = self._guard.run("restore", restore)
-        return loader.result(done.skipped, done.verdict) if done else None
+        return self._guard.run("restore", restore)
 
     def milestone(
         self,

@@ -159,6 +159,6 @@ def test_damage_and_a_deletion_midway(run, tmp_path, monkeypatch):
     history(run, mlp(), [1, 2, 3])
     flip_byte(folder_of(run, 1), "rank-00000-000.safetensors")
     refusal(run, tmp_path / "out", "--average-last", 3, code=4)
-    second, fill = folder_of(run, 2).url, average._fill
-    monkeypatch.setattr(average, "_fill", lambda *given: (fill(*given), shutil.rmtree(second, ignore_errors=True)))
+    second, fill = folder_of(run, 2).url, average.fill_boxes
+    monkeypatch.setattr(average, "fill_boxes", lambda *given: (fill(*given), shutil.rmtree(second, ignore_errors=True)))
     assert "dist-ckpt pin" in refusal(run, tmp_path / "out", "--average-last", 2, code=3)

@@ -97,7 +97,8 @@ def test_a_job_without_the_backup_and_then_retention_in_both_places(places):
         one_more_step(run, keep_last=1, backup_to=backup, backup_keep_last=2)
 
     run_ranks(1, train)
-    assert (sound_steps(run), sound_steps(backup)[-1], len(sound_steps(backup))) == ([6], 6, 2)
+    assert sound_steps(run) in ([6], [5, 6])  # retention spares a checkpoint that is being copied
+    assert (sound_steps(backup)[-1], len(sound_steps(backup))) == (6, 2)
 
 
 @pytest.mark.parametrize("old", ["run", "backup"])

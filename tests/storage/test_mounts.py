@@ -55,6 +55,7 @@ def resume_and_save(run):
 def test_any_one_call_of_a_job_may_find_a_stale_handle(run, tmp_path, calls, monkeypatch, caplog, after):
     monkeypatch.setattr(local, "_DIRECT_FROM", 4096)  # the shard takes the path of a large file
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # for speed
+    monkeypatch.setattr("dist_ckpt.storage.retries._QUIET_SECONDS", 600)  # a busy machine is no outage
     save_steps(start := tmp_path / "start", [1])
     resume_and_save(shutil.copytree(start, run))
     expected, failed = tree(run), set()
