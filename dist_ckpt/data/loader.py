@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from dist_ckpt.data.order import Order
+from dist_ckpt.data.shares import data_parallel_place, micro_batches
+from dist_ckpt.data.workers import batch_loader, refuse_own_options, seed_globally, start_iterating
 from dist_ckpt.errors import StateMismatchError, UsageError, require_int
 from dist_ckpt.events import log
-from dist_ckpt.schedule import signals
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.state.stateful import DataPosition
-
-_OWN_OPTIONS = ("batch_size", "sampler", "batch_sampler", "generator")
 
 
 class ElasticDataLoader(DataPosition):
@@ -96,30 +90,19 @@ class ElasticDataLoader(DataPosition):
                 "ElasticDataLoader needs a dataset with __len__ and __getitem__. For an iterable dataset, put "
                 "torchdata's StatefulDataLoader in the state."
             )
-        taken = [name for name, value in options.items() if name in _OWN_OPTIONS or (name == "in_order" and not value)]
-        if taken:
-            raise UsageError(f"ElasticDataLoader decides the order and the batches itself; leave out {taken[0]}=.")
+        refuse_own_options("ElasticDataLoader", options)
         self.dataset = dataset
-        self._rank, self._size = _place(dp_rank, dp_size)
+        self._rank, self._size = data_parallel_place(dp_rank, dp_size)
         batch = require_int("global_batch_size", global_batch_size, 1)
         self._order = Order(len(dataset), batch, require_int("seed", seed, 0), bool(shuffle), bool(drop_last))
         self._order.check(self._size)
-        self.accumulation_steps = _micro_batches(batch // self._size, micro_batch_size)
+        self.accumulation_steps = micro_batches(batch // self._size, micro_batch_size)
         self._epoch = self._consumed = 0
         self._at_step_boundary = True
         self._iteration = 0  # tells an iterator that it has been replaced
         self._sampler = _Sampler()
         batches = _Batches(dataset, options.pop("collate_fn", None) or default_collate)
-        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
-        # With a generator of its own, making an iterator draws nothing from the global one.
-        self._loader = DataLoader(
-            batches,
-            batch_size=None,
-            sampler=self._sampler,
-            collate_fn=_unchanged,
-            generator=torch.Generator(),
-            **options,
-        )
+        self._loader = batch_loader(batches, sampler=self._sampler, **options)
 
     @property
     def epoch(self) -> int:
@@ -167,11 +150,7 @@ class ElasticDataLoader(DataPosition):
         rest = functools.partial(self._order.slices, self._consumed, self._rank, self._size, self.accumulation_steps)
         epoch = self._epoch
         self._sampler.samples = lambda: self._order.samples(epoch, rest())
-        with (
-            signals.starting_workers() if self._loader.num_workers else contextlib.nullcontext(),
-            torch.device("cpu") if _has_default_device() else contextlib.nullcontext(),
-        ):
-            batches = iter(self._loader)  # it draws a seed from our generator, which is on the host
+        batches = start_iterating(self._loader)
         for part in rest():
             self._require_current(iteration)
             batch = next(batches)
@@ -248,29 +227,6 @@ class ElasticDataLoader(DataPosition):
         return self._rank, self._size
 
 
-def _place(rank: int | None, size: int | None) -> tuple[int, int]:
-    if (rank is None) != (size is None):
-        raise UsageError("Give both dp_rank and dp_size, or neither.")
-    if rank is None and dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if rank is None:  # under torchrun, before init_process_group
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    rank = require_int("dp_rank", rank, 0)
-    return rank, require_int("dp_size", size, rank + 1)
-
-
-def _micro_batches(per_rank: int, micro_batch_size: int | None) -> int:
-    if micro_batch_size is None or require_int("micro_batch_size", micro_batch_size, 1) >= per_rank:
-        return 1
-    if per_rank % micro_batch_size:
-        fitting = [size for size in range(micro_batch_size, 0, -1) if per_rank % size == 0]
-        raise UsageError(
-            f"Each rank's {per_rank} samples cannot be cut into micro-batches of {micro_batch_size}. "
-            f"Sizes that would do: {', '.join(map(str, fitting[:6]))}."
-        )
-    return per_rank // int(micro_batch_size)
-
-
 class _Sampler:
     samples: Callable[[], Iterator[list[tuple[int, int]]]]
 
@@ -288,24 +244,6 @@ class _Batches(Dataset[Any]):
         with keep_global_rng() if get_worker_info() is None else contextlib.nullcontext():
             loaded = []
             for index, seed in samples:
-                random.seed(seed)
-                np.random.seed(seed >> 31)
-                torch.default_generator.manual_seed(seed)
+                seed_globally(seed)
                 loaded.append(self.dataset[index])
             return self.collate(loaded)
-
-
-def _start_worker(user_function: Callable[[int], object] | None, worker_id: int) -> None:
-    signals.shield_worker()
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)  # users expect their own dataset there
-    if user_function is not None:
-        user_function(worker_id)
-
-
-def _has_default_device() -> bool:
-    return torch.get_default_device().type != "cpu"
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
