@@ -10,12 +10,17 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from dist_ckpt.data.order import Order
+from dist_ckpt.data.sampling import EpochOrder, Lengths, Weights
 from dist_ckpt.data.shares import data_parallel_place, micro_batches
 from dist_ckpt.data.workers import batch_loader, refuse_own_options, seed_globally, start_iterating
 from dist_ckpt.errors import StateMismatchError, UsageError, require_int
 from dist_ckpt.events import log
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.state.stateful import DataPosition
+
+# Added to the saved `shuffle` of an order with weights or lengths. Versions that know neither compare that field,
+# so they refuse the state, where they would ignore a new field and resume with other samples.
+_NOT_PLAIN = 2
 
 
 class ElasticDataLoader(DataPosition):
@@ -42,6 +47,10 @@ class ElasticDataLoader(DataPosition):
             `dp_size`, or neither.
         micro_batch_size: For gradient accumulation, the most samples in one yielded batch. If this rank's slice of
             a global batch is larger, it is yielded in `accumulation_steps` parts of this size, which must divide it.
+        weights: One number for each sample, as a list, array or tensor. An epoch then draws `len(dataset)` samples
+            with replacement, each with a chance in proportion to its weight. It needs `shuffle=True`.
+        lengths: One whole number for each sample, such as its count of tokens. Each global batch then holds samples
+            of similar length, which need less padding.
         **options: Passed to `torch.utils.data.DataLoader`, such as `num_workers`, `collate_fn` and `pin_memory`.
             The loader decides the order and the batches itself, so it refuses `batch_size`, `sampler`,
             `batch_sampler`, `generator` and `in_order=False`.
@@ -81,14 +90,16 @@ class ElasticDataLoader(DataPosition):
         dp_rank: int | None = None,
         dp_size: int | None = None,
         micro_batch_size: int | None = None,
+        weights: Any = None,
+        lengths: Any = None,
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not (
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         ):
             raise UsageError(
-                "ElasticDataLoader needs a dataset with __len__ and __getitem__. For an iterable dataset, put "
-                "torchdata's StatefulDataLoader in the state."
+                "ElasticDataLoader needs a dataset with __len__ and __getitem__. For an iterable dataset, use "
+                "ElasticStream, or put torchdata's StatefulDataLoader in the state."
             )
         refuse_own_options("ElasticDataLoader", options)
         self.dataset = dataset
@@ -97,7 +108,14 @@ class ElasticDataLoader(DataPosition):
         self._order = Order(len(dataset), batch, require_int("seed", seed, 0), bool(shuffle), bool(drop_last))
         self._order.check(self._size)
         self.accumulation_steps = micro_batches(batch // self._size, micro_batch_size)
+        if weights is not None and not shuffle:
+            raise UsageError("weights draws samples at random, which shuffle=False forbids. Leave out one of the two.")
+        self._weights = None if weights is None else Weights(weights, len(dataset))
+        self._lengths = None if lengths is None else Lengths(lengths, len(dataset))
         self._epoch = self._consumed = 0
+        self._just_restored = False
+        self._pulled_to_end = False  # an iterator gave the epoch's last batch, and was not asked for another
+        self._iterator_dropped = False
         self._at_step_boundary = True
         self._iteration = 0  # tells an iterator that it has been replaced
         self._sampler = _Sampler()
@@ -105,12 +123,57 @@ class ElasticDataLoader(DataPosition):
         self._loader = batch_loader(batches, sampler=self._sampler, **options)
 
     @property
+    def global_batch_size(self) -> int:
+        """The number of samples in one optimizer step, over all data-parallel ranks together."""
+        return self._order.global_batch_size
+
+    @property
     def epoch(self) -> int:
         """The number of the current epoch, counted from 0.
 
         It advances when a loop over the loader runs to its end, and not when you break out of the loop.
         """
+        if self._iterator_dropped:
+            # `while loader.epoch < 3` has just been told that this epoch goes on, so it must not get the next one.
+            self._pulled_to_end = False
         return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next iteration, as `DistributedSampler.set_epoch` does. Call it on every rank.
+
+        The current epoch keeps its position, so a loop that calls this after a restore still resumes in mid-epoch,
+        and gets no batches if that epoch had none left. Any other epoch starts at its first batch.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+
+        Raises:
+            UsageError: `epoch` is not an integer, or is negative.
+
+        Example:
+            for epoch in range(loader.epoch, 3):
+                loader.set_epoch(epoch)
+                for batch in loader:
+                    train_on(batch)
+        """
+        epoch = require_int("epoch", epoch, 0)
+        self._pulled_to_end = False
+        if epoch == self._epoch:
+            return
+        follows = epoch == self._epoch + 1 and self._order.is_over(self._consumed)
+        if self._just_restored and not follows and self._rank == 0:
+            log.warning(
+                "set_epoch(%s) discards the restored position, %s samples into epoch %s. To resume there, start the "
+                "loop from loader.epoch.",
+                *(epoch, self._consumed, self._epoch),
+            )
+        self._move_to(epoch, 0)
+
+    def _move_to(self, epoch: int, consumed: int) -> None:
+        self._epoch, self._consumed = epoch, consumed
+        self._at_step_boundary = True
+        self._just_restored = self._pulled_to_end = False
+        self._iteration += 1
 
     @property
     def at_step_boundary(self) -> bool:
@@ -134,6 +197,10 @@ class ElasticDataLoader(DataPosition):
         After a restore or a `break`, iteration begins with the first global batch that was not completed. If that
         happened after an epoch's last batch, the next iteration yields nothing and advances `epoch`.
 
+        A loop that pulls exactly `len()` batches gets no such empty iteration: its next one starts the next epoch.
+        The loader takes a loop for one of these if it stops at the last batch, unless `epoch` is read after that
+        loop has let go of its iterator. `set_epoch` overrides this rule.
+
         Returns:
             An iterator over collated batches.
 
@@ -143,27 +210,40 @@ class ElasticDataLoader(DataPosition):
         """
         if len(self.dataset) != self._order.length:
             raise UsageError(f"The dataset's length changed from {self._order.length} to {len(self.dataset)}.")
+        if self._pulled_to_end:
+            self._move_to(self._epoch + 1, 0)
         self._iteration += 1
+        self._just_restored = self._iterator_dropped = False
         return self._batches(self._iteration)
 
     def _batches(self, iteration: int) -> Iterator[Any]:
         rest = functools.partial(self._order.slices, self._consumed, self._rank, self._size, self.accumulation_steps)
         epoch = self._epoch
-        self._sampler.samples = lambda: self._order.samples(epoch, rest())
+        indices_at = EpochOrder(self._order, epoch, self._weights, self._lengths).indices
+        self._sampler.samples = lambda: self._order.samples(epoch, rest(), indices_at)
         batches = start_iterating(self._loader)
         for part in rest():
             self._require_current(iteration)
             batch = next(batches)
             self._at_step_boundary = part.completes is not None
             self._consumed = part.completes or self._consumed
-            yield batch
+            self._pulled_to_end = self._order.is_over(self._consumed)
+            try:
+                yield batch
+            except GeneratorExit:
+                if iteration == self._iteration:
+                    self._iterator_dropped = True
+                raise
         self._require_current(iteration)
         next(batches, None)  # lets the workers end
-        self._epoch, self._consumed = self._epoch + 1, 0
+        self._move_to(self._epoch + 1, 0)
 
     def _require_current(self, iteration: int) -> None:
         if iteration != self._iteration:
-            raise UsageError("The loader was restored, or iterated again, during this iteration. Start a new one.")
+            raise UsageError(
+                "The loader was restored, set to another epoch, or iterated again, during this iteration. "
+                "Start a new one."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's position. A `Checkpointer` calls this for you when it saves.
@@ -182,7 +262,14 @@ class ElasticDataLoader(DataPosition):
                 "The loader is in the middle of a global batch, whose gradients a checkpoint would lose. "
                 "Save after optimizer.step(), when loader.at_step_boundary is true."
             )
-        return {**vars(self._order), "epoch": self._epoch, "consumed": self._consumed, "dp_size": self._size}
+        state = {**vars(self._order), "epoch": self._epoch, "consumed": self._consumed, "dp_size": self._size}
+        if digests := self._digests():
+            state.update(digests, shuffle=self._order.shuffle + _NOT_PLAIN)
+        return state
+
+    def _digests(self) -> dict[str, str]:
+        tables: dict[str, Weights | Lengths | None] = {"weights": self._weights, "lengths": self._lengths}
+        return {name: table.digest for name, table in tables.items() if table is not None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move the loader to a saved position. A `Checkpointer` calls this for you when it restores.
@@ -194,8 +281,9 @@ class ElasticDataLoader(DataPosition):
             state: What `state_dict` returned, at any world size.
 
         Raises:
-            StateMismatchError: `state` is not from an `ElasticDataLoader`; the dataset's length, `seed` or `shuffle`
-                has changed; or the rest of the epoch cannot be divided among the present ranks.
+            StateMismatchError: `state` is not from an `ElasticDataLoader`; the dataset's length, `seed`, `shuffle`,
+                `weights` or `lengths` has changed; with `lengths`, `global_batch_size` has changed in mid-epoch; or
+                the rest of the epoch cannot be divided among the present ranks.
         """
         self._check_state(state)
         for name in ("global_batch_size", "drop_last"):
@@ -203,9 +291,8 @@ class ElasticDataLoader(DataPosition):
                 log.warning(
                     "The loader's %s changed from %s. Samples go on in order, in other batches.", name, state[name]
                 )
-        self._epoch, self._consumed = state["epoch"], state["consumed"]
-        self._at_step_boundary = True
-        self._iteration += 1
+        self._move_to(state["epoch"], self._resumed_position(state))
+        self._just_restored = True
 
     def _check_state(self, state: Any) -> None:
         names = [*vars(self._order), "epoch", "consumed"]
@@ -213,15 +300,37 @@ class ElasticDataLoader(DataPosition):
             isinstance(state, Mapping) and all(isinstance(state.get(name), int) and state[name] >= 0 for name in names)
         ):
             raise StateMismatchError("That is not the state of an ElasticDataLoader.")
-        for name, what in (("length", "The dataset's length"), ("seed", "The loader's seed"), ("shuffle", "shuffle")):
-            if state[name] != getattr(self._order, name):
-                raise StateMismatchError(
-                    f"{what} was {state[name]} and is {getattr(self._order, name)}, so the saved position means other "
-                    "samples. Undo the change, or give the loader a new name in the state and restore with "
-                    "allow_missing=True and allow_extra=True."
-                )
-        if problem := self._order.problem(self._size, state["consumed"]):
+        if change := next(self._changes(state), None):
+            raise StateMismatchError(
+                f"{change}, so the saved position means other samples. Undo the change, or give the loader a new name "
+                "in the state and restore with allow_missing=True and allow_extra=True."
+            )
+        if problem := self._order.problem(self._size, self._resumed_position(state)):
             raise StateMismatchError(problem)
+
+    def _changes(self, state: Mapping[str, Any]) -> Iterator[str]:
+        digests = self._digests()
+        saved = {**state, "shuffle": {_NOT_PLAIN: False, _NOT_PLAIN + 1: True}.get(state["shuffle"], state["shuffle"])}
+        for name, what in (("length", "The dataset's length"), ("seed", "The loader's seed"), ("shuffle", "shuffle")):
+            if saved[name] != getattr(self._order, name):
+                yield f"{what} was {saved[name]} and is {getattr(self._order, name)}"
+        for name in ("weights", "lengths"):
+            if (name in state) != (name in digests):
+                yield f"The loader was saved {'with' if name in state else 'without'} {name}, unlike this one"
+            elif state.get(name) != digests.get(name):
+                yield f"The loader's {name} have changed"
+
+    def _resumed_position(self, state: Mapping[str, Any]) -> int:
+        """With lengths, the order depends on the batch size, which can therefore change only between epochs."""
+        consumed: int = state["consumed"]
+        if self._lengths is None or state["global_batch_size"] == self.global_batch_size or not consumed:
+            return consumed
+        if Order(**{name: state[name] for name in vars(self._order)}).is_over(consumed):
+            return self._order.length
+        raise StateMismatchError(
+            f"global_batch_size was {state['global_batch_size']} and is {self.global_batch_size}. With lengths, that "
+            f"changes the order of the samples. Finish the epoch with {state['global_batch_size']}."
+        )
 
     def _data_parallel_place(self) -> tuple[int, int]:
         return self._rank, self._size

@@ -6,7 +6,7 @@ here, rather than by a library's generator, for that reason, and so that it need
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +46,17 @@ def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.nd
     return indices
 
 
+def random_below(limit: int, positions: np.ndarray, *key: object) -> np.ndarray:
+    """A uniform number for each position. One past the limit is drawn again, as a remainder would be biased."""
+    mask = np.uint64((1 << (limit - 1).bit_length()) - 1)
+    mixed = _mix(positions.astype(np.uint64))
+    numbers, outside, attempt = np.empty_like(mixed), np.arange(len(mixed)), 0
+    while len(outside):
+        numbers[outside] = _mix(mixed[outside] ^ _key("draw", *key, attempt)) & mask
+        outside, attempt = outside[numbers[outside] >= np.uint64(limit)], attempt + 1
+    return numbers
+
+
 class Slice(NamedTuple):
     """The positions that one rank loads as one batch."""
 
@@ -83,6 +94,10 @@ class Order:
         if self.drop_last and self.length < self.global_batch_size:
             raise UsageError(f"The dataset has {self.length} samples, less than a batch of {self.global_batch_size}.")
 
+    def is_over(self, consumed: int) -> bool:
+        """Whether an epoch has no batch left."""
+        return self.length - consumed < (self.global_batch_size if self.drop_last else 1)
+
     def slices(self, consumed: int, rank: int, size: int, micro_batches: int) -> Iterator[Slice]:
         """The rest of an epoch. All ranks get the same number of batches, from a short last one too."""
         last_start = self.length - (self.global_batch_size if self.drop_last else 1)
@@ -94,7 +109,9 @@ class Order:
                 edges = (first + (stop - first) * edge // parts for edge in (part, part + 1))
                 yield Slice(*edges, start + count if part == parts - 1 else None)  # type: ignore[call-arg,arg-type]
 
-    def samples(self, epoch: int, slices: Iterator[Slice]) -> Iterator[list[tuple[int, int]]]:
+    def samples(
+        self, epoch: int, slices: Iterator[Slice], indices_at: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[list[tuple[int, int]]]:
         """For each slice, its samples' indices and the seeds for their augmentation."""
         while True:
             group: list[Slice] = []
@@ -105,7 +122,7 @@ class Order:
             if not group:
                 return
             positions = np.concatenate([np.arange(one.start, one.stop, dtype=np.uint64) for one in group])
-            indices = shuffled(positions, self.length, self.seed, epoch) if self.shuffle else positions
+            indices = indices_at(positions)
             seeds = _mix(_mix(positions) ^ _key("augment", self.seed, epoch)) >> np.uint64(1)
             pairs = zip(indices.tolist(), seeds.tolist(), strict=True)
             for one in group:

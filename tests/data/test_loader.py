@@ -144,7 +144,7 @@ def test_an_iteration_that_began_before_a_restore_cannot_go_on():
         ({"batch_size": 4}, "leave out batch_size="),
         ({"in_order": False}, "leave out in_order="),
         ({"dataset": range(5)}, "less than a batch"),
-        ({"dataset": torch.utils.data.ChainDataset([])}, "StatefulDataLoader"),
+        ({"dataset": torch.utils.data.ChainDataset([])}, "ElasticStream"),
     ],
 )
 def test_refusals_name_the_way_out(options, message):
