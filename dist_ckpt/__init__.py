@@ -1,6 +1,7 @@
 """Atomic, checksummed, reshardable checkpoints for multi-GPU PyTorch jobs.
 
 `Checkpointer` saves and restores a job's state, and `ElasticDataLoader` gives it the same batches at any world size.
+`ElasticStream` does the same for streamed data.
 `StorageWriter` and `StorageReader` serve code that calls `torch.distributed.checkpoint` itself.
 `open_run` reads checkpoints with no model and no process group.
 """
@@ -32,6 +33,7 @@ from dist_ckpt.version import VERSION as __version__
 if TYPE_CHECKING:
     from dist_ckpt.checkpointer import Checkpointer
     from dist_ckpt.data.loader import ElasticDataLoader
+    from dist_ckpt.data.stream.stream import ElasticStream
     from dist_ckpt.integrations.dcp import StorageReader, StorageWriter
     from dist_ckpt.reader import SavedCheckpoint, open_run
     from dist_ckpt.run.retention import Best
@@ -47,6 +49,7 @@ _LAZY = {
     "Checkpointer": "checkpointer",
     "CloudNotice": "schedule.notices",
     "ElasticDataLoader": "data.loader",
+    "ElasticStream": "data.stream.stream",
     "Milestone": "transfer.milestone",
     "PerRank": "state.per_rank",
     "Restored": "transfer.loading",
@@ -66,6 +69,7 @@ __all__ = [
     "CorruptCheckpointError",
     "DivergedError",
     "ElasticDataLoader",
+    "ElasticStream",
     "Event",
     "FencedError",
     "FormatVersionError",

@@ -1,0 +1,1 @@
+"""A stream of batches whose position survives a change of world size."""
