@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import default_collate
 
+from dist_ckpt.data.fetching import Batches, is_map_style
 from dist_ckpt.data.order import Order
 from dist_ckpt.data.sampling import EpochOrder, Lengths, Weights
 from dist_ckpt.data.shares import data_parallel_place, micro_batches
-from dist_ckpt.data.workers import batch_loader, refuse_own_options, seed_globally, start_iterating
+from dist_ckpt.data.workers import batch_loader, refuse_own_options, start_iterating
 from dist_ckpt.errors import StateMismatchError, UsageError, require_int
 from dist_ckpt.events import log
-from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.state.stateful import DataPosition
 
 # Added to the saved `shuffle` of an order with weights or lengths. Versions that know neither compare that field,
@@ -34,7 +33,8 @@ class ElasticDataLoader(DataPosition):
     augmentation repeats as well. The random state of the training loop is not affected.
 
     Args:
-        dataset: A map-style dataset, which has `__len__` and `__getitem__`.
+        dataset: A map-style dataset, which has `__len__` and `__getitem__`. A batched `__getitems__` is used if
+            there is no `__getitem__`, and for a `datasets.Dataset` with neither a format nor a transform.
         global_batch_size: The number of samples in one optimizer step, over all data-parallel ranks together. The
             number of data-parallel ranks must divide it.
         shuffle: Whether each epoch visits the samples in a new random order.
@@ -94,9 +94,7 @@ class ElasticDataLoader(DataPosition):
         lengths: Any = None,
         **options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        ):
+        if not is_map_style(dataset):
             raise UsageError(
                 "ElasticDataLoader needs a dataset with __len__ and __getitem__. For an iterable dataset, use "
                 "ElasticStream, or put torchdata's StatefulDataLoader in the state."
@@ -119,30 +117,23 @@ class ElasticDataLoader(DataPosition):
         self._at_step_boundary = True
         self._iteration = 0  # tells an iterator that it has been replaced
         self._sampler = _Sampler()
-        batches = _Batches(dataset, options.pop("collate_fn", None) or default_collate)
+        batches = Batches(dataset, options.pop("collate_fn", None) or default_collate)
         self._loader = batch_loader(batches, sampler=self._sampler, **options)
-
-    @property
-    def global_batch_size(self) -> int:
-        """The number of samples in one optimizer step, over all data-parallel ranks together."""
-        return self._order.global_batch_size
 
     @property
     def epoch(self) -> int:
         """The number of the current epoch, counted from 0.
 
-        It advances when a loop over the loader runs to its end, and not when you break out of the loop.
+        It advances when a loop over the loader has taken the epoch's last batch and has ended. Breaking out of the
+        loop before that batch does not advance it. A loop that calls `next` ends when it lets go of its iterator.
         """
-        if self._iterator_dropped:
-            # `while loader.epoch < 3` has just been told that this epoch goes on, so it must not get the next one.
-            self._pulled_to_end = False
-        return self._epoch
+        return self._epoch + (self._pulled_to_end and self._iterator_dropped)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration, as `DistributedSampler.set_epoch` does. Call it on every rank.
 
-        The current epoch keeps its position, so a loop that calls this after a restore still resumes in mid-epoch,
-        and gets no batches if that epoch had none left. Any other epoch starts at its first batch.
+        The epoch that the loader is in keeps its position, so a loop that calls this after a restore still resumes in
+        mid-epoch, and gets no batches if that epoch had none left. Any other epoch starts at its first batch.
 
         Args:
             epoch: The number of the epoch, counted from 0.
@@ -194,12 +185,11 @@ class ElasticDataLoader(DataPosition):
     def __iter__(self) -> Iterator[Any]:
         """Iterate over this rank's remaining batches of the current epoch.
 
-        After a restore or a `break`, iteration begins with the first global batch that was not completed. If that
-        happened after an epoch's last batch, the next iteration yields nothing and advances `epoch`.
+        After a restore or a `break`, iteration begins with the first global batch that was not completed. If the
+        checkpoint was saved after an epoch's last batch, the first iteration yields nothing and advances `epoch`.
 
-        A loop that pulls exactly `len()` batches gets no such empty iteration: its next one starts the next epoch.
-        The loader takes a loop for one of these if it stops at the last batch, unless `epoch` is read after that
-        loop has let go of its iterator. `set_epoch` overrides this rule.
+        A loop may stop at the epoch's last batch, as one does that pulls exactly `len()` batches. The next iteration
+        then starts the next epoch.
 
         Returns:
             An iterator over collated batches.
@@ -217,10 +207,12 @@ class ElasticDataLoader(DataPosition):
         return self._batches(self._iteration)
 
     def _batches(self, iteration: int) -> Iterator[Any]:
-        rest = functools.partial(self._order.slices, self._consumed, self._rank, self._size, self.accumulation_steps)
-        epoch = self._epoch
-        indices_at = EpochOrder(self._order, epoch, self._weights, self._lengths).indices
-        self._sampler.samples = lambda: self._order.samples(epoch, rest(), indices_at)
+        self._require_current(iteration)  # before it restarts persistent workers that a newer iteration uses
+        order, epoch = self._order, self._epoch
+        rest = functools.partial(order.slices, self._consumed, self._rank, self._size, self.accumulation_steps)
+        indices_at = EpochOrder(order, epoch, self._weights, self._lengths).indices
+        # No `self` in here: a cycle would keep the workers of a dropped loader until the next garbage collection.
+        self._sampler.samples = lambda: order.samples(epoch, rest(), indices_at)
         batches = start_iterating(self._loader)
         for part in rest():
             self._require_current(iteration)
@@ -323,13 +315,14 @@ class ElasticDataLoader(DataPosition):
     def _resumed_position(self, state: Mapping[str, Any]) -> int:
         """With lengths, the order depends on the batch size, which can therefore change only between epochs."""
         consumed: int = state["consumed"]
-        if self._lengths is None or state["global_batch_size"] == self.global_batch_size or not consumed:
+        saved, batch = state["global_batch_size"], self._order.global_batch_size
+        if self._lengths is None or saved == batch or not consumed:
             return consumed
         if Order(**{name: state[name] for name in vars(self._order)}).is_over(consumed):
             return self._order.length
         raise StateMismatchError(
-            f"global_batch_size was {state['global_batch_size']} and is {self.global_batch_size}. With lengths, that "
-            f"changes the order of the samples. Finish the epoch with {state['global_batch_size']}."
+            f"global_batch_size was {saved} and is {batch}. With lengths, that changes the order of the samples. "
+            f"Finish the epoch with {saved}."
         )
 
     def _data_parallel_place(self) -> tuple[int, int]:
@@ -341,18 +334,3 @@ class _Sampler:
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
         return self.samples()
-
-
-class _Batches(Dataset[Any]):
-    """Loads and collates a batch, with the random generators seeded for each sample."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self.collate = dataset, collate
-
-    def __getitem__(self, samples: list[tuple[int, int]]) -> Any:
-        with keep_global_rng() if get_worker_info() is None else contextlib.nullcontext():
-            loaded = []
-            for index, seed in samples:
-                seed_globally(seed)
-                loaded.append(self.dataset[index])
-            return self.collate(loaded)

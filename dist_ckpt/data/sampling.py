@@ -19,6 +19,7 @@ from dist_ckpt.errors import UsageError
 _READ_AT_ONCE = 1 << 18
 _MOST_TICKETS = 2**32 - 1
 _BLOCK = 64  # samples that share one running total, which halves the memory
+_DRAWN_AT_ONCE = 4096  # each draw needs a block's running totals
 _WINDOW_BATCHES = 64
 
 
@@ -40,6 +41,10 @@ class Weights:
 
     def draw(self, positions: np.ndarray, seed: int, epoch: int) -> np.ndarray:
         tickets = random_below(int(self._totals[-1]), positions, seed, epoch)
+        parts = np.split(tickets, range(_DRAWN_AT_ONCE, len(tickets), _DRAWN_AT_ONCE))
+        return np.concatenate([self._holders(part) for part in parts])
+
+    def _holders(self, tickets: np.ndarray) -> np.ndarray:
         blocks = np.searchsorted(self._totals, tickets, side="right") - 1
         within = tickets - self._totals[blocks]
         passed = self._blocks[blocks].cumsum(axis=1, dtype=np.uint64) <= within[:, None]

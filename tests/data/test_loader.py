@@ -1,11 +1,12 @@
+import gc
 import itertools
+import multiprocessing
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
 from dist_ckpt import ElasticDataLoader, StateMismatchError, UsageError
 from dist_ckpt.data.order import shuffled
@@ -65,18 +66,6 @@ def test_epochs_and_seeds_shuffle_differently():
     assert len(orders) == 6 and tuple(range(50)) not in orders
 
 
-@pytest.fixture
-def stop_workers(monkeypatch):
-    """Left to the garbage collector, each worker would hold up some later test for 5 s."""
-    iterators, iterate = [], DataLoader.__iter__
-    monkeypatch.setattr(DataLoader, "__iter__", lambda loader: iterators.append(iterate(loader)) or iterators[-1])
-    yield
-    for iterator in iterators:
-        if hasattr(iterator, "_shutdown_workers"):
-            iterator._shutdown_workers()
-
-
-@pytest.mark.usefixtures("stop_workers")
 @pytest.mark.parametrize(
     "options",
     [{"num_workers": 0}, {"num_workers": 2, "prefetch_factor": 4}, {"num_workers": 1, "persistent_workers": True}],
@@ -93,6 +82,19 @@ def test_prefetch_and_workers_change_neither_samples_nor_augmentation_nor_the_rn
     restore(run, {"data": second}, rng=False)
     assert_same(seen + list(itertools.islice(forever(second), 10)), expected)
     assert_same(global_rng(), before)
+
+
+def test_a_dropped_loader_ends_its_workers_without_the_garbage_collector():
+    others = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        loader = ElasticDataLoader(range(24), 12, num_workers=1, persistent_workers=True)
+        next(iter(loader))
+        (worker,) = set(multiprocessing.active_children()) - others
+        del loader
+        assert not worker.is_alive()
+    finally:
+        gc.enable()
 
 
 def test_a_restore_after_an_epoch_s_last_batch_yields_an_empty_remainder(run):
