@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from benchmarks import messages, report, resources, scale, timing, warm_start
+from benchmarks import messages, report, resources, scale, streams, timing, warm_start
 from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
@@ -21,7 +21,7 @@ RACES = (
     *("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput"),
     "safetensors",
 )
-FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list")
+FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list", "streams")
 PAIR = ["dist_ckpt", "DCP"]
 
 
@@ -72,6 +72,8 @@ def measure(part, folder, repeats):
         return {size: scale.simulate(f"{folder}/{size}", size, repeats) for size in (64, 256, 1024)}
     if part == "messages":
         return messages.measure(folder)
+    if part == "streams":
+        return streams.measure(folder, repeats, on_ranks)
     return scale.listing(folder, repeats)
 
 

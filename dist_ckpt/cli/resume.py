@@ -166,7 +166,7 @@ def _lines(plan: dict[str, Any]) -> list[str]:
             ("RNG", _RNG[plan["rng"]]),
         ]
         rows += [("data", _position_text(one)) for one in plan["data"]] or [
-            ("data", "no ElasticDataLoader was saved, so the position is up to the script")
+            ("data", "no ElasticDataLoader or ElasticStream was saved, so the position is up to the script")
         ]
     if rollback and rollback["already_done"]:
         done = f"the run has gone back to step {rollback['step']} already and goes on from its latest checkpoint"
@@ -181,6 +181,12 @@ def _lines(plan: dict[str, Any]) -> list[str]:
 
 
 def _position_text(position: dict[str, Any]) -> str:
+    if "lanes" in position:
+        passes = ", ".join(f"{least}" if least == most else f"{least} to {most}" for least, most in position["passes"])
+        return (
+            "{name!r} goes on after {steps:,} global batches, saved with a global batch of {global_batch_size:,} "
+            "in {lanes:,} lanes; completed passes by source: {}"
+        ).format(passes, **position)
     return (
         "{name!r} goes on in epoch {epoch} after {consumed:,} of {length:,} samples, "
         "saved with a global batch of {global_batch_size:,}"

@@ -43,6 +43,15 @@ def size_problem(lanes: int, size: int) -> str | None:
     )
 
 
+def passes_in(positions: Any) -> list[list[int]] | None:
+    """Each lane's completed passes over each source, or None if the stored positions are malformed."""
+    try:
+        passes = [[source["passes"] for source in lane["sources"]] for lane in positions.values()]
+    except (AttributeError, KeyError, TypeError):
+        return None
+    return passes if all(type(count) is int for lane in passes for count in lane) else None
+
+
 def uneven_passes(passes: Sequence[Sequence[int]]) -> str | None:
     """A warning if short lanes are being repeated. `passes` has each lane's completed passes over each source."""
     for source, counts in enumerate(zip(*passes, strict=False)):

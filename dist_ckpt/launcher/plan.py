@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
 from dist_ckpt.events import Event
+from dist_ckpt.format.stream import POSITIONS, STREAM_TYPE, is_stream_state, passes_in, size_problem, uneven_passes
 from dist_ckpt.run.handoff import Handoff
 from dist_ckpt.run.places import Places, is_same_folder
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Search
 from dist_ckpt.sources.checkpoint import Checkpoint
+from dist_ckpt.sources.contents import object_tree
 from dist_ckpt.sources.verify import verify
 
 _LOADER_SIZES = ("length", "global_batch_size", "dp_size")
@@ -38,11 +41,22 @@ class SavedLoaderPosition:
     global_batch_size: int
 
 
+@dataclass(frozen=True)
+class SavedStreamPosition:
+    """Where one ElasticStream goes on."""
+
+    name: str
+    steps: int
+    lanes: int
+    global_batch_size: int
+    passes: list[tuple[int, int]]  # for each source, the fewest and the most that a lane has completed
+
+
 @dataclass
 class SizeCheck:
     """How the saved state suits the new sizes."""
 
-    positions: list[SavedLoaderPosition] = field(default_factory=list)
+    positions: list[SavedLoaderPosition | SavedStreamPosition] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
@@ -80,7 +94,7 @@ def check_sizes(checkpoint: Checkpoint, sizes: list[int]) -> SizeCheck:
     check, objects, old = SizeCheck(), checkpoint.contents.objects, checkpoint.summary.world_size
     for key, entry in objects.items():
         if entry.kind == "data":
-            _check_loader(checkpoint, key, sizes, check)
+            (_check_stream if entry.type == STREAM_TYPE else _check_loader)(checkpoint, key, sizes, check)
     private = [key for key, entry in objects.items() if entry.private]
     if private and sizes != [old]:
         check.warnings.append(
@@ -105,12 +119,30 @@ def _check_loader(checkpoint: Checkpoint, key: str, sizes: list[int], check: Siz
     check.positions.append(
         SavedLoaderPosition(key, state["epoch"], state["consumed"], order.length, order.global_batch_size)
     )
-    peers = max(1, old // state["dp_size"])  # ranks that read the same data
+    _check_fit(key, old // state["dp_size"], sizes, lambda size: order.problem(size, state["consumed"]), check)
+
+
+def _check_stream(checkpoint: Checkpoint, key: str, sizes: list[int], check: SizeCheck) -> None:
+    state = object_tree(checkpoint, key)
+    passes = passes_in(state[POSITIONS]) if is_stream_state(state) else None
+    if not passes or len(passes) != state["lanes"]:
+        check.warnings.append(f"{key} is not the whole state of an ElasticStream, so its size is not checked.")
+        return
+    spans = [(min(counts), max(counts)) for counts in zip(*passes, strict=False)]
+    check.positions.append(SavedStreamPosition(key, state["steps"], state["lanes"], state["global_batch_size"], spans))
+    if warning := uneven_passes(passes):
+        check.warnings.append(f"{key}: {warning}")
+    peers = checkpoint.summary.world_size // state["dp_size"]
+    _check_fit(key, peers, sizes, lambda size: size_problem(state["lanes"], size), check)
+
+
+def _check_fit(
+    key: str, peers: int, sizes: list[int], problem_of: Callable[[int], str | None], check: SizeCheck
+) -> None:
+    """`peers` ranks read the same data. `problem_of` takes a data-parallel size."""
+    peers = max(1, peers)
     problems = {
-        size: f"{size} ranks do not form such groups."
-        if size % peers
-        else order.problem(size // peers, state["consumed"])
-        for size in sizes
+        size: f"{size} ranks do not form such groups." if size % peers else problem_of(size // peers) for size in sizes
     }
     unfit = [size for size in sizes if problems[size]]
     if not unfit:

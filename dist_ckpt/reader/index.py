@@ -106,7 +106,7 @@ class KeyIndex:
         elif kind == "optimizer":
             yield from self._optimizer_roots(owner)
         else:
-            yield owner, checkpoint.value(owner), owner
+            yield owner, contents.object_tree(checkpoint, owner), owner
 
     def _optimizer_roots(self, owner: str) -> Iterator[tuple[str, Tree, str]]:
         checkpoint = self._checkpoint

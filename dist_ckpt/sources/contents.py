@@ -11,6 +11,7 @@ import msgspec
 
 from dist_ckpt.errors import CorruptCheckpointError, UsageError, some
 from dist_ckpt.format.keys import is_note_key, is_under, path_of, split_key
+from dist_ckpt.format.stream import POSITIONS, STREAM_TYPE, is_stream_state, lane_key
 from dist_ckpt.format.tree import TAG, Tree, decode_float, tag_of, tensor_nodes
 from dist_ckpt.sources.readable import Readable
 
@@ -32,6 +33,15 @@ def module_entries(checkpoint: Readable, module: str) -> dict[str, str]:
     """The names in a module's state dict, with their keys. A tied weight is a value that names another's key."""
     keys = (*checkpoint.tensor_keys(), *checkpoint.value_keys())
     return {split_key(key)[1]: key for key in keys if split_key(key)[0] == module and not is_note_key(key)}
+
+
+def object_tree(checkpoint: Readable, key: str, rank: int | None = None) -> Tree:
+    """The value of an object that is neither a module nor an optimizer. A stream's has the lanes of all ranks."""
+    tree, entry = checkpoint.value(key, rank), checkpoint.contents.objects[key]
+    if (entry.kind, entry.type) != ("data", STREAM_TYPE) or not is_stream_state(tree):
+        return tree
+    keys = {str(lane): lane_key(key, lane) for lane in range(tree["lanes"])}
+    return {**tree, POSITIONS: {lane: checkpoint.value(one) for lane, one in keys.items() if is_value(checkpoint, one)}}
 
 
 def is_tensor(checkpoint: Readable, key: str) -> bool:

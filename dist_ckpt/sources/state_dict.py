@@ -29,7 +29,7 @@ class StateDict(ABC):
     """`by_name` keys optimizer state by parameter name, as DCP's `get_state_dict` does, and not by number."""
 
     def __init__(self, checkpoint: Readable, rank: int | None, only: Collection[str] = (), *, by_name: bool) -> None:
-        self._checkpoint, self._by_name = checkpoint, by_name
+        self._checkpoint, self._rank, self._by_name = checkpoint, rank, by_name
         self._objects = {key: one for key, one in checkpoint.contents.objects.items() if is_chosen(key, only or None)}
         for name in only:
             if not any(is_under(key, name) for key in self._objects):
@@ -69,6 +69,8 @@ class StateDict(ABC):
             }
         if kind == "optimizer":
             return self._optimizer(key)
+        if kind == "data":
+            return self._decode(key, contents.object_tree(self._checkpoint, key, self._rank))
         return self._decode(key, self._trees[key], built)
 
     def _optimizer(self, key: str) -> dict[str, Any]:

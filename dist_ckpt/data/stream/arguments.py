@@ -6,7 +6,7 @@ import inspect
 import math
 from typing import Any
 
-from dist_ckpt.data.stream.hf_datasets import DatasetsSource, source_within_lane
+from dist_ckpt.data.stream.hf_datasets import source_of, source_within_lane
 from dist_ckpt.data.stream.readers import FunctionSource, LaneSource
 from dist_ckpt.errors import UsageError, require_int, some
 from dist_ckpt.format.stream import MAX_LANES, divisors
@@ -39,7 +39,7 @@ def sources_of(source: Any, lanes: int) -> list[LaneSource]:
 
 def _source(source: Any, lanes: int) -> LaneSource:
     if is_datasets_stream(source):
-        return DatasetsSource(source, lanes)
+        return source_of(source, lanes)
     if callable(source) and _takes_two_arguments(source):
         return FunctionSource(source, lanes, source_within_lane)
     hint = "For other data, pass a function such as `lambda lane, lanes: itertools.islice(data, lane, None, lanes)`."

@@ -5,11 +5,14 @@ A checkpoint names a piece, so the cuts and the sizes below are part of the form
 
 from __future__ import annotations
 
+import array
+import functools
+import io
 import itertools
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import fsspec
@@ -51,6 +54,9 @@ class Files:
     def outline(self) -> list[tuple[str, int]]:
         return [(os.path.basename(whole.path), whole.stop) for whole in self._wholes]
 
+    def has_empty_lane(self) -> bool:
+        return any(first == last for first, last in itertools.pairwise(self._cuts))
+
     def pieces(self, lane: int, first: Piece) -> Iterator[tuple[Piece, list[Any]]]:
         """The lane's pieces from `first` on, each with its Arrow tables."""
         spans = _between(self._wholes, self._cuts[lane], self._cuts[lane + 1])
@@ -65,11 +71,9 @@ class Files:
 
 class ParquetFiles(Files):
     def __init__(self, builder: Any, paths: list[str], groups: list[Any], lanes: int) -> None:
-        import pyarrow.parquet as pq
-
         wholes = []
         for path, entries in itertools.groupby(zip(paths, groups, strict=True), key=lambda entry: entry[0]):
-            footer = pq.read_metadata(path)
+            footer = _footer(path)
             for _, chosen in entries:
                 for number in range(footer.num_row_groups) if chosen is None else chosen:
                     group = footer.row_group(number)
@@ -86,7 +90,8 @@ class ParquetFiles(Files):
         filters = pq.filters_to_expression(filters) if isinstance(filters, list) else filters
         row = 0
         # With a buffer, the reader holds a page of each column and not the whole row group.
-        with pq.ParquetFile(span.path, buffer_size=64 * 1024, pre_buffer=False) as file:
+        handle, footer = _UnheldFile(span.path), _footer(span.path)
+        with pq.ParquetFile(handle, metadata=footer, buffer_size=64 * 1024, pre_buffer=False) as file:
             needed = columns if filters is None else None
             for batch in file.iter_batches(span.rows_at_once, [span.group], needed, use_threads=False):
                 first, last = max(start, row), min(span.stop, row + batch.num_rows)
@@ -97,6 +102,37 @@ class ParquetFiles(Files):
                 row += batch.num_rows
                 if row >= span.stop:
                     return
+
+
+def _footer(path: str) -> Any:
+    """Lanes share it, since it grows with the file."""
+    status = os.stat(path)
+    return _parsed_footer(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(128)
+def _parsed_footer(path: str, size: int, modified: int) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.read_metadata(path)
+
+
+class _UnheldFile(io.RawIOBase):
+    """It is open only during a read. Many lanes of many sources would use up the process's file descriptors."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._offset = path, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (os.path.getsize(self._path) if whence == os.SEEK_END else self._offset * whence)
+        return self._offset
+
+    def read(self, size: int = -1) -> bytes:
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            data = file.read(size)
+        self._offset += len(data)
+        return data
 
 
 class JsonLinesFiles(Files):
@@ -138,8 +174,8 @@ class JsonLinesFiles(Files):
             memory.rm_file(url)
 
 
-def _line_starts(paths: list[str]) -> list[int]:
-    starts, offset = [], 0
+def _line_starts(paths: list[str]) -> Sequence[int]:
+    starts, offset = array.array("i"), 0
     for path in paths:
         with open(path, "rb") as file:
             for line in file:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from dist_ckpt.data.stream.files import Piece, files_of
 from dist_ckpt.data.stream.readers import END, IterableReader, LaneSource, Reader, has_shrunk
 from dist_ckpt.data.workers import seed_globally
 from dist_ckpt.errors import UsageError
+from dist_ckpt.events import log
 from dist_ckpt.state.loaders.kinds import is_datasets_stream
 
 _LEAVES = ("ExamplesIterable", "ArrowExamplesIterable")
@@ -28,63 +30,95 @@ _ROW_BY_ROW = (
     "SelectColumnsIterable",
 )
 _ROWS_DECODED_AT_ONCE = 16
-_REPLAY = (
-    "To keep it, pass `lambda lane, lanes: itertools.islice(dataset, lane, None, lanes)` as the source. "
-    "Every lane then reads the whole stream, and a resume replays it."
-)
+_REFUSED = {
+    "BufferShuffledExamplesIterable": "has been shuffled with .shuffle(), whose buffer `datasets` cannot save. "
+    "Remove that call, and pass shuffle_buffer= to ElasticStream.",
+    "RandomlyCyclingMultiSourcesExamplesIterable": "mixes several streams at random. "
+    "Pass them to ElasticStream as a list, with weights=.",
+}
 
 
-def _chain(dataset: Any) -> list[Any]:
-    steps = [dataset._ex_iterable]
-    while hasattr(steps[-1], "ex_iterable"):
-        steps.append(steps[-1].ex_iterable)
-    return steps
+def _steps(step: Any) -> list[Any]:
+    """From the outermost to the leaves."""
+    inner = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    return [step, *(one for child in inner for one in _steps(child))]
+
+
+def _refusal(dataset: Any) -> str | None:
+    """Why the ranks might not see one and the same stream."""
+    if dataset._distributed:
+        return "has been split with split_dataset_by_node. Pass the whole stream: the lanes divide it among the ranks."
+    names = (type(step).__name__ for step in _steps(dataset._ex_iterable))
+    return next((_REFUSED[name] for name in names if name in _REFUSED), None)
 
 
 def _obstacle(dataset: Any) -> str | None:
-    """Why running the stream piece by piece would not give its items."""
-    if dataset._distributed:
-        return "has been split with split_dataset_by_node. Pass the whole stream: the lanes divide it among the ranks."
-    for step in _chain(dataset):
+    """What would give other items if the stream were run piece by piece."""
+    for step in _steps(dataset._ex_iterable):
         name = type(step).__name__
-        if name == "BufferShuffledExamplesIterable":
-            return (
-                "has been shuffled with .shuffle(), whose buffer `datasets` cannot save. "
-                "Remove that call, and pass shuffle_buffer= to ElasticStream."
-            )
         if hasattr(step, "ex_iterables"):
-            return f"joins several streams. Pass them as a list, with weights=, or load their files as one. {_REPLAY}"
+            return "a join of several streams"
         if name not in (*_LEAVES, *_ROW_BY_ROW):
-            call = name.removesuffix("Iterable").removesuffix("Examples").lower()
-            return f"uses {call}, which cannot be divided into lanes. Remove it, or choose with .filter(). {_REPLAY}"
+            return name.removesuffix("Iterable").removesuffix("Examples").lower()
         if getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False):
-            return f"uses add_column, with_indices or drop_last_batch, which need the whole stream. {_REPLAY}"
+            return "add_column, with_indices or drop_last_batch"
         if getattr(step, "is_batch_accumulate_arrow_table_function", False):
-            return f"is batched by a column, which needs the whole stream. {_REPLAY}"
+            return "batching by a column"
     return None
+
+
+def _file_names(leaf: Any) -> list[str]:
+    arguments = getattr(leaf, "kwargs", {})
+    files = arguments.get("base_files") or arguments.get("files") or []
+    return [os.path.basename(name) for name in files if isinstance(name, str)]
+
+
+def source_of(dataset: Any, lanes: int) -> LaneSource:
+    if refusal := _refusal(dataset):
+        raise UsageError(f"This `datasets` stream {refusal}")
+    if obstacle := _obstacle(dataset):
+        log.warning(
+            "This `datasets` stream uses %s, so it cannot be cut into lanes. Every lane reads all of it, and a resume "
+            "replays it. That is slow for a large stream: choose rows with data_files= or .filter(), and pass several "
+            "streams as a list.",
+            obstacle,
+        )
+        return _Replayed(dataset, lanes)
+    source = _Pieces(dataset, lanes)
+    if source.has_empty_lane():
+        raise UsageError(
+            f"The files of this `datasets` stream have fewer rows than the stream's {lanes} lanes, so some lanes have "
+            "no items. Every lane needs at least one: pass a smaller lanes=, or give it more data."
+        )
+    return source
 
 
 def source_within_lane(iterable: Any) -> LaneSource | None:
     """For a stream that a function has returned as one lane."""
     if not is_datasets_stream(iterable):
         return None
-    return _Replayed(iterable) if _obstacle(iterable) else DatasetsSource(iterable, 1)
+    return _Replayed(iterable, 1) if _refusal(iterable) or _obstacle(iterable) else _Pieces(iterable, 1)
 
 
 class _Replayed(LaneSource):
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    """Each lane reads the whole stream, and keeps every nth item."""
+
+    def __init__(self, dataset: Any, lanes: int) -> None:
+        self._dataset, self._lanes = _own_copy(dataset, dataset.epoch), lanes
+
+    def describe(self) -> str:
+        outline = [(getattr(step, "n", None), _file_names(step)) for step in _steps(self._dataset._ex_iterable)]
+        return f"a replayed stream ({key_of(ascii([one for one in outline if any(one)])):016x})"
 
     def open(self, lane: int, key: int, count: int = 0, bookmark: Any = None) -> Reader:
-        return IterableReader(_own_copy(self._dataset, self._dataset.epoch), key, count, None, may_seek=False)
+        rows = _seeded(iter(_own_copy(self._dataset, self._dataset.epoch)), key)
+        return IterableReader(itertools.islice(rows, lane, None, self._lanes), key, count, None)
 
 
-class DatasetsSource(LaneSource):
+class _Pieces(LaneSource):
     def __init__(self, dataset: Any, lanes: int) -> None:
-        if obstacle := _obstacle(dataset):
-            raise UsageError(f"This `datasets` stream {obstacle}")
         self._lanes, self._dataset = lanes, _own_copy(dataset, 0)
-        steps = _chain(dataset)
+        steps = _steps(dataset._ex_iterable)
         self._leaf = steps[-1]
         self._files = files_of(self._leaf, lanes)
         if self._files is None and self._leaf.num_shards < lanes and hasattr(self._leaf, "reshard_data_sources"):
@@ -93,14 +127,16 @@ class DatasetsSource(LaneSource):
         self._may_draw = not reads_tables or any(hasattr(step, "function") for step in steps)
         self._is_bare = not self._may_draw and not dataset._formatting
 
+    def has_empty_lane(self) -> bool:
+        return self._files.has_empty_lane() if self._files else False
+
     def describe(self) -> str:
         if self._files:
             outline: list[Any] = self._files.outline()
-            what = f"{len({name for name, _ in outline})} local files"
+            what = f"{len({name for name, _ in outline})} local file(s)"
         else:
-            files = self._leaf.kwargs.get("base_files") or self._leaf.kwargs.get("files") or []
-            outline = [os.path.basename(name) for name in files if isinstance(name, str)]
-            what = f"{self._leaf.num_shards} shards"
+            outline = _file_names(self._leaf)
+            what = f"{self._leaf.num_shards} shard(s)"
         return f"{what} ({key_of(ascii(outline)):016x})"
 
     def open(self, lane: int, key: int, count: int = 0, bookmark: Any = None) -> Reader:

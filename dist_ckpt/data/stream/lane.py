@@ -154,6 +154,8 @@ class Lane:
         item = self._shufflers[self._chosen].peek()
         if self._recipe.transform is None:
             return item
+        if type(item) in (dict, list):  # a transform that changes it in place must not change the next pass
+            item = item.copy()
         seed_globally(draw(self._transform_key, self._items))
         try:
             return self._recipe.transform(item)

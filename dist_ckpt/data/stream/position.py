@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_ckpt.data.stream.lane import LanePosition, Recipe, SourcePosition
-from dist_ckpt.data.stream.readers import END, Frozen, fingerprint
+from dist_ckpt.data.stream.readers import END, Frozen, FunctionSource, fingerprint
 from dist_ckpt.errors import StateMismatchError
 from dist_ckpt.format.stream import POSITIONS, is_stream_state
 from dist_ckpt.state.rng import keep_global_rng
@@ -76,16 +76,17 @@ def check_settings(state: Any, live: Mapping[str, Any]) -> None:
         )
 
 
-def check_first_items(recipe: Recipe, lane: int, position: LanePosition) -> None:
+def check_first_items(recipe: Recipe, positions: Mapping[int, LanePosition]) -> None:
     """Nothing else tells one function from another, since its name may change and its arguments are hidden."""
-    for source, saved in enumerate(position.sources):
-        if saved.first is None or not recipe.weights[source]:
-            continue
-        with keep_global_rng():
-            item = recipe.open(source, lane, SourcePosition()).read()
-        if item is END or fingerprint(item) != saved.first:
-            raise StateMismatchError(
-                f"The stream's sources have changed: lane {lane} of source {source} begins with another item than "
-                f"when it was saved. Pass the same sources in the same order. Each must give the same items in every "
-                f"job, so seed any generator of its own. {_START_ANEW}"
-            )
+    for source, weight in enumerate(recipe.weights):
+        firsts = [(lane, at.sources[source].first) for lane, at in positions.items() if at.sources[source].first]
+        is_described = not isinstance(recipe.sources[source], FunctionSource)
+        for lane, first in firsts[: 0 if not weight else 1 if is_described else None]:
+            with keep_global_rng():
+                item = recipe.open(source, lane, SourcePosition()).read()
+            if item is END or fingerprint(item) != first:
+                raise StateMismatchError(
+                    f"The stream's sources have changed: lane {lane} of source {source} begins with another item than "
+                    "when it was saved. Pass the same sources in the same order. Each must give the same items in "
+                    f"every job, so seed any generator of its own. {_START_ANEW}"
+                )

@@ -58,13 +58,13 @@ class Frozen(bytes):
 class IterableReader(Reader):
     """Seeks if the iterable or its iterator has a state dict, and replays if not."""
 
-    def __init__(self, iterable: Iterable[Any], key: int, count: int, bookmark: Any, *, may_seek: bool) -> None:
+    def __init__(self, iterable: Iterable[Any], key: int, count: int, bookmark: Any) -> None:
         self._key, self._count = key, count if bookmark is not None else 0
-        self._stateful: Any = iterable if may_seek and is_stateful(iterable) else None
+        self._stateful: Any = iterable if is_stateful(iterable) else None
         if self._stateful is not None and bookmark is not None:
             self._stateful.load_state_dict(_state_in(bookmark))
         self._items: Iterator[Any] = iter(iterable)
-        if self._stateful is None and may_seek and is_stateful(self._items):
+        if self._stateful is None and is_stateful(self._items):
             self._stateful = self._items
             if bookmark is not None:
                 self._stateful.load_state_dict(_state_in(bookmark))
@@ -104,7 +104,7 @@ class FunctionSource(LaneSource):
         source: LaneSource | None = self._special(iterable)
         if source is not None:
             return source.open(0, key, count, bookmark)
-        return IterableReader(iterable, key, count, bookmark, may_seek=True)
+        return IterableReader(iterable, key, count, bookmark)
 
 
 def has_shrunk() -> StateMismatchError:

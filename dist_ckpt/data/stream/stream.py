@@ -60,8 +60,8 @@ class ElasticStream(LanePositions):
         accumulation_steps: How many yielded batches make up one optimizer step. It is 1 without `micro_batch_size`.
 
     Raises:
-        UsageError: The lanes do not divide the batch, or the ranks do not divide the lanes; a `datasets` stream uses
-            something that cannot be divided into lanes, such as `.shuffle()`; or another argument is invalid.
+        UsageError: The lanes do not divide the batch, or the ranks do not divide the lanes; a `datasets` stream is
+            already shuffled, mixed or split by rank, or has fewer rows than lanes; or another argument is invalid.
 
     Example:
         text = datasets.load_dataset("parquet", data_files="corpus/*.parquet", split="train", streaming=True)
@@ -212,9 +212,7 @@ class ElasticStream(LanePositions):
 
     def _check_state(self, state: Any) -> None:
         position.check_settings(state, self._settings())
-        lanes = self._own_lanes()
-        positions = position.positions_in(state, lanes)
-        position.check_first_items(self._recipe, lanes[0], positions[lanes[0]])
+        position.check_first_items(self._recipe, position.positions_in(state, self._own_lanes()))
 
     def _take_checked(self, state: Any) -> None:
         for name, value in self._settings().items():
