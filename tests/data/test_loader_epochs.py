@@ -115,3 +115,12 @@ def test_an_iteration_cannot_go_on_in_another_epoch():
 def test_a_bad_epoch_is_refused(epoch):
     with pytest.raises(UsageError, match="epoch must be an integer"):
         build().set_epoch(epoch)
+
+
+def test_a_replaced_iterator_does_not_disturb_persistent_workers():
+    loader = build(micro_batch_size=6, num_workers=1, persistent_workers=True)
+    replaced, batches = iter(loader), iter(loader)
+    first = next(batches)
+    with pytest.raises(UsageError, match="Start a new one"):
+        next(replaced)
+    assert [listed([first, *batches])] == epochs(1, micro_batch_size=6)

@@ -1,7 +1,5 @@
 """`weights` and `lengths`."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -17,7 +15,10 @@ from tests.support.ranks import run_ranks
 
 
 def tables(length, names=("weights", "lengths")):
-    every = {"weights": [index % 5 for index in range(length)], "lengths": [index * 37 % 301 for index in range(length)]}
+    every = {
+        "weights": [index % 5 for index in range(length)],
+        "lengths": [index * 37 % 301 for index in range(length)],
+    }
     return {name: every[name] for name in names}
 
 
@@ -65,9 +66,7 @@ def test_a_job_resumes_at_another_size_as_the_plan_says(run, tmp_path):
     script = tmp_path / "train.py"
     script.touch()
     plan = dist_ckpt("resume", run, "--nproc-per-node", "2", "--dry-run", "--json", script)
-    assert json.loads(plan.out)["data"] == [
-        {"name": "data", "epoch": 1, "consumed": 36, "length": 100, "global_batch_size": 12}
-    ]
+    assert plan.json["data"] == [{"name": "data", "epoch": 1, "consumed": 36, "length": 100, "global_batch_size": 12}]
     refusal = dist_ckpt("resume", run, "--nproc-per-node", "5", "--dry-run", script)
     assert refusal.code and "would do: 1, 2, 3, 4, 6, 12" in " ".join(refusal.err.split())
     second = run_ranks(2, take_steps, run, 18)
@@ -95,7 +94,8 @@ def test_epochs_and_seeds_make_other_batches(name):
 @pytest.mark.parametrize("length", [12, 29, 101, 1_601])
 def test_lengths_keep_an_epoch_s_samples(length, drop_last):
     plain, grouped = (
-        ElasticDataLoader(range(length), 12, drop_last=drop_last, **tables(length, names)) for names in ([], ["lengths"])
+        ElasticDataLoader(range(length), 12, drop_last=drop_last, **tables(length, names))
+        for names in ([], ["lengths"])
     )
     assert sorted(epoch_of(grouped)) == sorted(epoch_of(plain))
 
