@@ -181,6 +181,10 @@ def _lines(plan: dict[str, Any]) -> list[str]:
 
 
 def _position_text(position: dict[str, Any]) -> str:
+    if "accumulation" in position:
+        steps = " or ".join(map(str, position["accumulation"]))
+        text = "the Trainer was saved with a global batch of {global_batch_size:,}, and {per_device:,} on each device"
+        return text.format(**position) + (f"; gradient_accumulation_steps will be {steps}" if steps else "")
     if "lanes" in position:
         passes = ", ".join(f"{least}" if least == most else f"{least} to {most}" for least, most in position["passes"])
         return (

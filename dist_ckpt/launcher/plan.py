@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dist_ckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
 from dist_ckpt.events import Event
 from dist_ckpt.format.stream import POSITIONS, STREAM_TYPE, is_stream_state, passes_in, size_problem, uneven_passes
+from dist_ckpt.format.trainer import BATCH, PROGRESS, RANKS, TrainerBatch
 from dist_ckpt.run.handoff import Handoff
 from dist_ckpt.run.places import Places, is_same_folder
 from dist_ckpt.run.run import Run
@@ -52,11 +53,21 @@ class SavedStreamPosition:
     passes: list[tuple[int, int]]  # for each source, the fewest and the most that a lane has completed
 
 
+@dataclass(frozen=True)
+class SavedTrainerBatch:
+    """The global batch that an attached Trainer keeps, when it cuts the batches itself."""
+
+    name: str
+    global_batch_size: int
+    per_device: int
+    accumulation: list[int]  # for each of the new sizes that can keep it
+
+
 @dataclass
 class SizeCheck:
     """How the saved state suits the new sizes."""
 
-    positions: list[SavedLoaderPosition | SavedStreamPosition] = field(default_factory=list)
+    positions: list[SavedLoaderPosition | SavedStreamPosition | SavedTrainerBatch] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
@@ -96,11 +107,24 @@ def check_sizes(checkpoint: Checkpoint, sizes: list[int]) -> SizeCheck:
         if entry.kind == "data":
             (_check_stream if entry.type == STREAM_TYPE else _check_loader)(checkpoint, key, sizes, check)
     private = [key for key, entry in objects.items() if entry.private]
+    if {BATCH, RANKS} <= objects.keys() and (batch := TrainerBatch.parse(checkpoint.value(BATCH))):
+        private = [key for key in private if key not in (PROGRESS, RANKS)]  # attach has rules for them
+        if batch.data != "elastic":
+            check = _check_trainer(batch, sizes, check)
     if private and sizes != [old]:
         check.warnings.append(
             f"{some(private)}: per-rank state. At another size than {old} the job refuses it, unless the script "
             "gives a rule with PerRank(..., on_resize=...)."
         )
+    return check
+
+
+def _check_trainer(batch: TrainerBatch, sizes: list[int], of_loader: SizeCheck) -> SizeCheck:
+    """The loader that `attach` builds takes any size that the Trainer does, so only its position counts."""
+    total, per_device = batch.global_batch_size, batch.per_device
+    accumulation = [total // per_device // size for size in sizes if not batch.problem(size, per_device)]
+    check = SizeCheck([*of_loader.positions, SavedTrainerBatch(PROGRESS, total, per_device, accumulation)])
+    _check_fit(PROGRESS, 1, sizes, lambda size: batch.problem(size, per_device), check)
     return check
 
 

@@ -24,11 +24,7 @@ from dist_ckpt import (
     open_run,
 )
 from dist_ckpt.integrations.transformers import attach
-from tests.integrations.trainer_jobs import Items, Rows, arguments, build, digest, model, row, sample, train
-
-
-def lora():
-    return peft.get_peft_model(model(), peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM"))
+from tests.integrations.trainer_jobs import Items, Rows, arguments, build, digest, lora, model, row, sample, train
 
 
 def table(length=14):

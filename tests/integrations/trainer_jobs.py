@@ -6,6 +6,7 @@ import os
 import random
 import signal
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -26,6 +27,10 @@ def model(dropout=0.1):
     config = GPT2Config(vocab_size=64, n_positions=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = dropout
     return GPT2LMHeadModel(config)
+
+
+def lora():
+    return peft.get_peft_model(model(), peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM"))
 
 
 def row(index):

@@ -134,7 +134,7 @@ def _other(trainer: Any, loader: Any, saved: TrainerBatch | None) -> tuple[Feed,
 
 
 def _elastic(trainer: Any, loader: Any, saved: TrainerBatch | None) -> tuple[Feed, TrainerBatch]:
-    args, total = trainer.args, loader.global_batch_size
+    args, total = trainer.args, loader.state_dict()["global_batch_size"]
     rank, size = loader._data_parallel_place()
     if (rank, size) != (args.process_index, args.world_size):
         raise UsageError(

@@ -13,11 +13,14 @@ from transformers import Trainer
 
 from dist_ckpt.errors import UsageError, some
 
-TESTED = "5.27.0 to 5.27.1"
+TESTED = "5.27.x"
 
 # Each method that is replaced or called, with the parameters that this module relies on.
 _METHODS = {
     "get_train_dataloader": (),
+    "get_tp_size": (),
+    "get_cp_size": (),
+    "get_sp_size": (),
     "get_resumed_dataloader": ("dataloader", "num_batches"),
     "_init_training_state": ("max_steps", "num_train_epochs"),
     "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),

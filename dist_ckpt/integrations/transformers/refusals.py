@@ -24,8 +24,9 @@ def _problems(trainer: Any) -> Iterator[str]:
             f"{engine} keeps the weights and the optimizer's state in a form that dist_ckpt cannot save. "
             "Use DDP or FSDP, or the Trainer's own checkpoints."
         )
-    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        yield "attach does not support tensor, context or sequence parallelism. Use DDP or FSDP."
+    stages = getattr(getattr(getattr(trainer.model, "config", None), "distributed_config", None), "pp_size", None) or 1
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() * stages > 1:
+        yield "attach does not support tensor, pipeline, context or sequence parallelism. Use DDP or FSDP."
     optimizer = getattr(args.optim, "value", args.optim)
     if "layerwise" in optimizer or "lomo" in optimizer:
         yield f"optim={optimizer!r} steps inside the backward pass, and hides its state. Choose another optimizer."

@@ -50,6 +50,6 @@ class AnyTailLoader(ElasticDataLoader):
         self.batch_size = micro_batch_size
 
     def __len__(self) -> int:
-        steps, tail = divmod(self._order.length, self.global_batch_size)
+        steps, tail = divmod(self._order.length, self._order.global_batch_size)
         last = 0 if self._order.drop_last else parts_of_batch(tail, self._size, self.batch_size)
         return steps * self.accumulation_steps + last
