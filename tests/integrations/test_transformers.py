@@ -1,6 +1,7 @@
 """An attached Trainer in one process. The oracle is the uninterrupted run."""
 
-import functools
+import gc
+import threading
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,14 @@ from dist_ckpt import (
 )
 from dist_ckpt.integrations.transformers import attach
 from tests.integrations.trainer_jobs import Items, Rows, arguments, build, digest, lora, model, row, sample, train
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every `train()` collects garbage, which takes long with transformers imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def table(length=14):
@@ -152,8 +161,6 @@ def test_early_stopping_and_the_best_model_survive_restarts(location, tmp_path):
 
 
 def test_the_trainers_own_schedule_saves_in_the_background(run):
-    import threading
-
     events = []
 
     def on_event(event):
