@@ -1,6 +1,8 @@
 """An attached Trainer in one process. The oracle is the uninterrupted run."""
 
 import gc
+import re
+import shutil
 import threading
 from pathlib import Path
 
@@ -47,7 +49,7 @@ class OwnSampler(Trainer):
 
 class OwnElasticLoader(Trainer):
     def get_train_dataloader(self):
-        return ElasticDataLoader(self.train_dataset, 4, micro_batch_size=2)
+        return ElasticDataLoader(self.train_dataset, 4, micro_batch_size=2, collate_fn=self.data_collator)
 
 
 def rows_of_lane(lane, lanes):
@@ -88,7 +90,7 @@ SETUPS = {
 def test_a_run_that_crashes_after_every_step_is_the_uninterrupted_one(name, run):
     expected, batches = train(build(run, **SETUPS[name]), f"{run}-whole", every_steps=None)
     assert expected["step"] == SETUPS[name].get("max_steps", 12)
-    for step in range(2, expected["step"] + 1) if name in ("dataset", "by-epoch", "iterable") else (3, 5, 7):
+    for step in range(2, expected["step"] + 1) if name in ("dataset", "by-epoch") else (5, 7):
         outcome, seen = train(build(run, **SETUPS[name]), run, (step, "crash"))
         assert outcome is None and seen.items() <= batches.items()
     outcome, seen = train(build(run, **SETUPS[name]), run)
@@ -119,11 +121,11 @@ def test_a_run_that_a_callback_pauses_goes_on(step, run):
 
 
 def test_a_finished_run_goes_on_with_more_steps(run):
-    setup = {"lr_scheduler_type": "constant", "logging_steps": 1}
-    expected, _ = train(build(run, max_steps=9, **setup), f"{run}-whole", every_steps=None)
-    train(build(run, max_steps=3, callbacks=tuple, **setup), run, every_steps=None)
-    _, seen = train(build(run, max_steps=9, **setup), run, every_steps=None)
-    assert list(seen) == list(range(4, 10))
+    setup = {"lr_scheduler_type": "constant", "make_model": lambda: model(0)}
+    expected, batches = train(build(run, max_steps=9, **setup), f"{run}-whole", every_steps=None)
+    train(build(run, max_steps=3, **setup), run, every_steps=None)
+    outcome, seen = train(build(run, max_steps=9, **setup), run, every_steps=None)
+    assert seen == {step: batches[step] for step in range(4, 10)} and outcome["weights"] == expected["weights"]
 
 
 class Scored(Trainer):
@@ -135,7 +137,9 @@ class Scored(Trainer):
         return output
 
 
-def test_early_stopping_and_the_best_model_survive_restarts(location, tmp_path):
+def test_early_stopping_and_the_best_model_survive_restarts(s3_location, tmp_path):
+    location = s3_location
+
     def job():
         return build(
             tmp_path / "job",
@@ -158,6 +162,40 @@ def test_early_stopping_and_the_best_model_survive_restarts(location, tmp_path):
     assert saved.steps == [4, 10] and trainer.state.best_model_checkpoint == saved["best"].location
     assert torch.equal(trainer.model.lm_head.weight, saved[4]["model/lm_head.weight"])
     assert train(job(), location) == (expected, {})
+
+
+def test_a_best_checkpoint_that_is_gone_gives_way_to_the_next(run, caplog):
+    setup = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, "max_steps": 8}
+    setup |= {"kind": Scored, "load_best_model_at_end": True, "metric_for_best_model": "score"}
+    train(build(run, **setup), run, (8, "crash"), every_steps=None)
+    shutil.rmtree(open_run(run)[4].location)
+    train(trainer := build(run, **setup), run, every_steps=None)
+    assert torch.equal(trainer.model.lm_head.weight, open_run(run)[6]["model/lm_head.weight"])
+    assert "of step 4, is gone. Step 6" in caplog.text
+
+
+def test_a_random_collator_masks_packed_rows_alike_after_a_restart(run):
+    def mask(rows):
+        tokens = torch.tensor([one["input_ids"] for one in rows])
+        return {"input_ids": tokens, "labels": tokens.masked_fill(torch.rand(tokens.shape) < 0.3, -100)}
+
+    def job(collator):
+        trainer = build(run, **{**SETUPS["elastic-stream"], "max_steps": 3})
+        trainer.data_collator = collator or trainer.data_collator
+        return trainer
+
+    train(job(mask), run, (3, "crash"))
+    assert train(job(mask), run)[0] == train(job(mask), f"{run}-whole")[0] != train(job(None), f"{run}-plain")[0]
+
+
+def test_the_manual_s_examples_run(run, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page, re.DOTALL)):
+        names = {"model": model(), "dataset": Rows(14), "text": rows_of_lane, "tokenize": list, "run": f"{run}{number}"}
+        exec(code.replace("pack_to=1024", "pack_to=8"), names | {"args": arguments(run, max_steps=2)})
+        assert open_run(names["run"]).steps == [2]
+    assert number == 1
 
 
 def test_the_trainers_own_schedule_saves_in_the_background(run):

@@ -10,10 +10,10 @@ import torch.distributed as dist
 pytest.importorskip("transformers")
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_ckpt import ElasticDataLoader, ElasticStream, StateMismatchError, open_run
+from dist_ckpt import ElasticDataLoader, ElasticStream, StateMismatchError, UsageError, open_run
 from tests.integrations.trainer_jobs import Items, Rows, build, global_batches, lora, model, on_ranks, row, train
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import Died
@@ -21,15 +21,15 @@ from tests.support.ranks import Died
 
 def job(location, setup, ending=None, every_steps=1):
     setup = dict(setup)
-    is_fsdp = setup.pop("fsdp2", False)
+    version = setup.pop("fsdp_version", None)
     trainer = build(location, **setup)
-    if is_fsdp:  # Accelerate turns FSDP on only for accelerators, though it runs on gloo
+    if version:  # Accelerate turns FSDP on only for accelerators, though it runs on gloo
         state = trainer.accelerator.state
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=version, auto_wrap_policy="transformer_based_wrap", sync_module_states=False)
         state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
     result = train(trainer, location, ending, every_steps=every_steps)
     if dist.get_world_size() > 1:
-        assert isinstance(trainer.model_wrapped, FSDPModule if is_fsdp else DistributedDataParallel)
+        assert isinstance(trainer.model_wrapped, {1: FullyShardedDataParallel, 2: FSDPModule, None: DistributedDataParallel}[version])
     return result
 
 
@@ -39,7 +39,8 @@ SETUPS = {
     "ddp": {**BASE, "ddp_find_unused_parameters": False, "make_model": lora, "eval_strategy": "epoch"},
     "ddp-reentrant": {**BASE, "activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
     # The worst model is the "best", so that it is not the last.
-    "fsdp": {**BASE, **BEST, "fsdp2": True, "greater_is_better": True},
+    "fsdp": {**BASE, **BEST, "fsdp_version": 2, "greater_is_better": True},
+    "fsdp1": {**BASE, "fsdp_version": 1},
 }
 
 
@@ -70,7 +71,7 @@ RESIZED = {
     "dataset": STEADY,  # each epoch's last batch has two samples, for three ranks
     "iterable": {**STEADY, "data": lambda: Items(26)},
     "loader": {**STEADY, "data": lambda: ElasticDataLoader(Rows(26), 12, micro_batch_size=2)},
-    "stream-fsdp": {**STEADY, "fsdp2": True, "data": lambda: ElasticStream(rows_of_lane, 12, pack_to=6, micro_batch_size=2)},
+    "stream-fsdp": {**STEADY, "fsdp_version": 2, "data": lambda: ElasticStream(rows_of_lane, 12, pack_to=6, micro_batch_size=2)},
 }
 
 
@@ -102,6 +103,14 @@ def test_a_size_that_cannot_keep_the_batch_is_refused_with_those_that_can(run):
     assert plan.code != 0 and "World sizes that would do: 1, 2, 4." in plan.err
     assert all("World sizes that would do: 1, 2, 4." in error for error in on_ranks(3, refused))
     assert open_run(run).steps == [1]
+
+
+def test_an_iterable_dataset_that_differs_by_rank_is_refused(run):
+    def refused():
+        with pytest.raises(UsageError, match="different items on different ranks"):
+            job(run, {**BASE, "data": lambda: Items(20 + dist.get_rank())})
+
+    on_ranks(2, refused)
 
 
 def test_resume_rolls_a_trainer_back(run, hand_over):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import random
 import signal
+import subprocess
 
 import peft
 import torch
@@ -111,8 +112,10 @@ class Ending(TrainerCallback):
                 raise Crash
             if self.how == "pause":
                 control.should_training_stop = True
-            elif self.how == "kill" or args.process_index == args.world_size - 1:
-                os.killpg(0, signal.SIGKILL if self.how == "kill" else signal.SIGTERM)
+            elif self.how == "kill":
+                os.killpg(0, signal.SIGKILL)
+            elif args.process_index == args.world_size - 1:  # from outside, to its whole group, as torchrun does
+                subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}"], start_new_session=True, check=True)
 
 
 def arguments(folder, kind=TrainingArguments, **changes):

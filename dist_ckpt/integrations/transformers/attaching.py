@@ -72,7 +72,7 @@ def attach(trainer: Trainer, location: Location, **options: Any) -> None:
             raise UsageError("The trials of a search would resume each other. Attach one Trainer for each trial.")
         refusals.check(trainer)  # its arguments may have changed since
         with CheckpointedTraining(trainer, location, _with_defaults(options, trainer.args)):
-            return plain_train(None, None, *args, **kwargs) if args else plain_train(**kwargs)
+            return plain_train(*((None, None, *args) if args else ()), **kwargs)
 
     train.dist_ckpt_location = location  # type: ignore[attr-defined]
     trainer.train = train
@@ -82,7 +82,7 @@ def _with_defaults(options: Mapping[str, Any], args: Any) -> dict[str, Any]:
     options = dict(options)
     if (args.save_total_limit or 0) > 0:
         options.setdefault("keep_last", args.save_total_limit)
-    if (metric := args.metric_for_best_model) is None or args.eval_strategy == "no":
+    if (metric := args.metric_for_best_model) is None or "no" in (args.eval_strategy, args.save_strategy):
         return options
     wanted = Best(metric if metric.startswith("eval_") else f"eval_{metric}", "max" if args.greater_is_better else "min")
     best = options["best"] = options.get("best") or wanted

@@ -24,6 +24,7 @@ from dist_ckpt.state.loaders.kinds import parts_of
 from dist_ckpt.state.stateful import DataPosition
 
 _ELASTIC = (ElasticDataLoader, ElasticStream)
+_Collator = Callable[[list[Any]], Any]
 
 
 def open_feed(trainer: Any, own_loader: Callable[[], Any], saved: TrainerBatch | None) -> tuple[Feed, TrainerBatch]:
@@ -43,11 +44,14 @@ def open_feed(trainer: Any, own_loader: Callable[[], Any], saved: TrainerBatch |
 
 def _choose(trainer: Any, own_loader: Callable[[], Any], saved: TrainerBatch | None) -> tuple[Feed, TrainerBatch]:
     args, dataset = trainer.args, trainer.train_dataset
-    if internals.builds_own_loader(trainer) or getattr(own_loader, "__self__", None) is not trainer or dataset is None:
-        loader = own_loader()
-        return _elastic(trainer, loader, saved) if isinstance(loader, _ELASTIC) else _other(trainer, loader, saved)
-    if isinstance(dataset, _ELASTIC):
+    if isinstance(dataset, _ELASTIC) and not internals.builds_own_loader(trainer, own_loader):
+        _lend_collator(trainer, dataset, internals.collator_without_unused_columns(trainer))
         return _elastic(trainer, dataset, saved)
+    if dataset is None or internals.builds_own_loader(trainer, own_loader):
+        if not isinstance(loader := own_loader(), _ELASTIC):
+            return _other(trainer, loader, saved)
+        _lend_collator(trainer, loader, default_collate)
+        return _elastic(trainer, loader, saved)
     if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
         dataset, collate = internals.without_unused_columns(trainer, dataset), trainer.data_collator
     else:
@@ -59,7 +63,7 @@ def _choose(trainer: Any, own_loader: Callable[[], Any], saved: TrainerBatch | N
     }
     if isinstance(dataset, IterableDataset):
         batch = _kept_batch("iterable", trainer, saved)
-        return IterableFeed(dataset, collate, batch.global_batch_size, batch.per_device, args, **workers), batch
+        return IterableFeed(dataset, collate, batch.global_batch_size, batch.per_device, _seed(args), args, **workers), batch
     if (order := _order_of(internals.sampler_for(trainer, dataset))) is None:
         return _other(trainer, own_loader(), saved)
     batch = _kept_batch("dataset", trainer, saved)
@@ -148,18 +152,23 @@ def _elastic(trainer: Any, loader: Any, saved: TrainerBatch | None) -> tuple[Fee
                 f"The run has a global batch of {saved.global_batch_size}, by which the Trainer counts its steps, and "
                 f"the {type(loader).__name__} has {total}. Pass global_batch_size={saved.global_batch_size}."
             )
-    holder, name = (loader, "_collate") if isinstance(loader, ElasticStream) else (loader._loader.dataset, "collate")
-    if getattr(holder, name) is default_collate:
-        plain = trainer.data_collator is default_data_collator or type(trainer.data_collator) is DataCollatorWithPadding
-        setattr(holder, name, functools.partial(_collate, internals.collator_without_unused_columns(trainer), plain))
     return ElasticFeed(loader), TrainerBatch("elastic", total, total // size // loader.accumulation_steps, size)
 
 
-def _collate(collator: Callable[[list[Any]], Any], adds_no_labels: bool, items: list[Any]) -> Any:
+def _lend_collator(trainer: Any, loader: Any, for_samples: _Collator) -> None:
+    """To a loader that was given no `collate_fn`."""
+    holder, name = (loader, "_collate") if isinstance(loader, ElasticStream) else (loader._loader.dataset, "collate")
+    if getattr(holder, name) is default_collate:
+        collator = trainer.data_collator
+        adds_no_labels = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        setattr(holder, name, functools.partial(_collate, for_samples, None if adds_no_labels else collator))
+
+
+def _collate(for_samples: _Collator, for_rows: _Collator | None, items: list[Any]) -> Any:
     """Packed rows are bare token ids, and collators and models want names."""
-    if isinstance(items[0], Mapping) or not isinstance(items[0], torch.Tensor):
-        return collator(items)
-    if adds_no_labels:
-        rows = torch.stack(items)
-        return {"input_ids": rows, "labels": rows.clone()}
-    return collator([{"input_ids": row.tolist()} for row in items])
+    if not isinstance(items[0], torch.Tensor):
+        return for_samples(items)
+    if for_rows:
+        return for_rows([{"input_ids": row.tolist()} for row in items])
+    rows = torch.stack(items)
+    return {"input_ids": rows, "labels": rows.clone()}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from dist_ckpt.data.loader import ElasticDataLoader
@@ -15,7 +16,7 @@ from dist_ckpt.data.stream.chance import key_of
 from dist_ckpt.data.stream.readers import fingerprint
 from dist_ckpt.data.stream.stream import ElasticStream
 from dist_ckpt.data.workers import batch_loader, seed_globally, start_iterating
-from dist_ckpt.errors import StateMismatchError
+from dist_ckpt.errors import StateMismatchError, UsageError
 from dist_ckpt.integrations.transformers.shares import parts_of_batch, share_of_batch
 from dist_ckpt.state.loaders.kinds import parts_of
 from dist_ckpt.state.rng import keep_global_rng
@@ -119,8 +120,7 @@ class ReplayedFeed(Feed):
 class IterableFeed(ReplayedFeed):
     """Every rank reads all items and keeps its share, so the global batches are the same at any world size."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], batch: int, micro: int, args: Any, **options: Any) -> None:
-        seed = args.seed if args.data_seed is None else args.data_seed
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], batch: int, micro: int, seed: int, args: Any, **options: Any) -> None:
         super().__init__(batch_loader(_Chunks(dataset, batch), **options), batch // micro // args.world_size, seed)
         self.dataset, self._collate, self._batch, self._micro, self._args = dataset, collate, batch, micro, args
 
@@ -134,8 +134,15 @@ class IterableFeed(ReplayedFeed):
             self.dataset.set_epoch(self.epoch)
         self.loader.generator.manual_seed(self._key("workers"))
         items = itertools.chain.from_iterable(start_iterating(self.loader))
-        while len(data := list(itertools.islice(items, self._batch))) == self._batch:
+        data = list(itertools.islice(items, self._batch))
+        if len(set(gather_object([fingerprint(data)]))) > 1:
+            raise UsageError(
+                "The iterable dataset gives different items on different ranks. attach divides it among the ranks, so "
+                "do not split it by rank, and seed any generator of its own. An ElasticStream reads by rank."
+            )
+        while len(data) == self._batch:
             yield data
+            data = list(itertools.islice(items, self._batch))
         if not self._args.dataloader_drop_last:
             yield data
 

@@ -35,7 +35,7 @@ _METHODS = {
     "_remove_unused_columns": ("dataset", "description"),
     "_get_collator_with_removed_columns": ("data_collator", "description"),
 }
-# What `_inner_training_loop` resets for every job, and `Sums` puts back.
+# What `_inner_training_loop` resets for every job, and `set_sums` puts back.
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
 
@@ -208,10 +208,9 @@ def batch_per_process(trainer: Any) -> int:
     return int(trainer._train_batch_size)
 
 
-def builds_own_loader(trainer: Any) -> bool:
-    return any(
-        getattr(type(trainer), name) is not getattr(Trainer, name) for name in ("get_train_dataloader", "_get_dataloader")
-    )
+def builds_own_loader(trainer: Any, get_train_dataloader: Any) -> bool:
+    methods = [getattr(one, "__func__", None) for one in (get_train_dataloader, trainer._get_dataloader)]
+    return methods != [Trainer.get_train_dataloader, Trainer._get_dataloader]
 
 
 def without_unused_columns(trainer: Any, dataset: Any) -> Any:

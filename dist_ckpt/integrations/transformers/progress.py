@@ -71,10 +71,7 @@ class RankProgress:
         self.is_in_place = True
         if self._restored:
             internals.set_sums(self._trainer, self._restored["sums"])
-            if not self._restored["is_training"]:  # TRL chooses by this which metrics to log
-                self._trainer.model.eval()
-            else:
-                self._trainer.model.train()
+            self._trainer.model.train(self._restored["is_training"])  # TRL chooses by this which metrics to log
             self._load_callbacks()
 
     def _callbacks(self) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import msgspec
 from accelerate.optimizer import AcceleratedOptimizer
 
 from dist_ckpt.checkpointer import Checkpointer
-from dist_ckpt.errors import StateMismatchError, UsageError
-from dist_ckpt.events import Event
+from dist_ckpt.errors import CheckpointNotFoundError, StateMismatchError, UsageError
+from dist_ckpt.events import Event, log
 from dist_ckpt.format.trainer import BATCH, PROGRESS, RANKS, TrainerBatch
 from dist_ckpt.integrations.transformers import buckets
 from dist_ckpt.integrations.transformers.data import open_feed
@@ -60,7 +60,7 @@ class CheckpointedTraining(contextlib.ExitStack):
             raise UsageError(f"No attached Trainer wrote this run, so give attach a new location. {error}") from error
         finally:
             self._is_peeking = False
-        return restored and TrainerBatch.parse(self._state[BATCH])
+        return TrainerBatch.parse(self._state[BATCH]) if restored else None
 
     def restore(self) -> tuple[int, int]:
         """Returns the epoch to go on in, and how many of its batches are done."""
@@ -92,6 +92,8 @@ class CheckpointedTraining(contextlib.ExitStack):
             del self._state[PROGRESS]
         self._step = self._offered_step = trainer.state.global_step
         if self._is_finished():
+            how = "was stopped early" if self._progress.has_stopped_early else "finished"
+            self._warn("This run %s at step %d, so there is nothing left to train.", how, self._step)
             return trainer.state.num_train_epochs, 0
         self._checkpointer.maybe_save(self._step)  # saves nothing, but catches SIGTERM from here on
         return feed.epoch, feed.steps * feed.accumulation
@@ -156,9 +158,20 @@ class CheckpointedTraining(contextlib.ExitStack):
         self._checkpointer.wait()
         state = self._trainer.state
         if self._trainer.args.load_best_model_at_end and state.best_global_step:
-            best = self._checkpointer.restore(state.best_global_step, only="model")
-            self._best_location = best and best.location
+            self._load_best(state.best_global_step)
         return self._progress.earlier_seconds
+
+    def _load_best(self, step: int) -> None:
+        try:
+            best = self._checkpointer.restore(step, only="model")
+        except CheckpointNotFoundError:  # it was deleted in favour of one that a rollback has since left behind
+            best = self._checkpointer.restore("best", only="model")
+            self._warn("The best model, of step %d, is gone. Step %s is the best that is left.", step, best and best.step)
+        self._best_location = best.location if best else None
+
+    def _warn(self, message: str, *values: object) -> None:
+        if self._trainer.args.process_index == 0:
+            log.warning(message, *values)
 
     def after_finish(self) -> None:
         """Any earlier, the Trainer would try to load this folder as one of its own."""
