@@ -157,7 +157,7 @@ def test_an_error_in_the_transform_is_raised_and_skips_nothing(workers, tmp_path
 
 
 def test_lanes_that_part_are_warned_of_once(caplog):
-    job(numbers(9), 2, 64)
+    job(numbers(21), 2, 64)
     assert not caplog.records
     job(lambda lane, lanes: range(1 + 9 * lane), 2, 64)
     assert ["oversampled" in record.message for record in caplog.records] == [True]
@@ -193,7 +193,7 @@ def test_the_default_lanes(batch, lanes):
 )
 def test_bad_input_is_refused_with_the_way_out(source, options, match):
     with pytest.raises(UsageError, match=match):
-        job(source, 12, 1, **options)
+        take(ElasticStream(source, 12, **options), 1)
 
 
 def test_a_change_in_any_lane_of_a_function_is_refused():

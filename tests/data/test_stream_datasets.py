@@ -4,14 +4,18 @@ import copy
 import itertools
 import os
 import random
+import re
+from pathlib import Path
 
 import pytest
 
 from dist_ckpt import ElasticStream, StateMismatchError, UsageError
 from dist_ckpt.data.stream import files
 from tests.data.streams import by_lane, job, noisy_tokens, numbers, restarted, take, write_files
+from tests.state.jobs import mlp
 
 datasets = pytest.importorskip("datasets")
+split_dataset_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
 
 LEGS = [(2, 2, 0), (5, 3, 0), (1, 6, 0), (4, 1, 0)]
 
@@ -96,19 +100,15 @@ def test_other_steps_are_replayed_with_a_warning(corpus, change, caplog):
     [
         lambda rows, lane, lanes: rows.shard(lanes, lane),
         lambda rows, lane, lanes: rows.shard(lanes, lane).shuffle(seed=1, buffer_size=5),
-        lambda rows, lane, lanes: datasets.distributed.split_dataset_by_node(rows, lane, lanes),
+        lambda rows, lane, lanes: split_dataset_by_node(rows, lane, lanes),
     ],
 )
 def test_a_function_may_return_a_datasets_stream(corpus, cut):
-    import datasets.distributed  # noqa: F401
-
     batches = restarted(lambda lane, lanes: cut(corpus["csv"], lane, lanes), 6, [(3, 1, 0), (7, 2, 0)], lanes=2)
     assert ids(batches) == list(range(60))
 
 
 def test_what_the_ranks_could_not_agree_on_is_refused(corpus):
-    from datasets.distributed import split_dataset_by_node
-
     rows = corpus["parquet"]
     for stream, match in [
         (rows.shuffle().map(dict), "pass shuffle_buffer="),
@@ -163,3 +163,23 @@ def test_lanes_hold_no_file_open(corpus):
 def test_spawned_workers(corpus):
     sources, options = [corpus["parquet"], corpus["jsonl"]], {"transform": noisy_tokens, "pack_to": 4}
     assert job(sources, 6, 4, num_workers=1, multiprocessing_context="spawn", **options) == job(sources, 6, 4, **options)
+
+
+def test_the_manual_s_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    write_files(tmp_path / "corpus", "parquet", [100], text=lambda number: f"text {number}" * 9)
+    page = (Path(__file__).parents[2] / "docs" / "streams.md").read_text()
+    loop, functions = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    seen = []
+    names = {"run": "run", "model": mlp(), "tokenize": str.encode, "train_on": lambda rows: seen.append(rows.tolist())}
+    for steps in (12, 12):
+        exec(loop, names := {**names, "steps": steps})
+    assert seen[12:] == seen[10:12]
+    for lane in range(4):
+        (tmp_path / "corpus" / f"lane-{lane}.txt").write_text("".join(f"{lane} {n}\n" for n in range(500)))
+    exec(functions, names)
+    take(names["stream"], 1)
+    state, expected = names["stream"].state_dict(), take(names["stream"], 1)
+    names["stream"].load_state_dict(state)
+    assert take(names["stream"], 1) == expected

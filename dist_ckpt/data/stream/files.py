@@ -123,6 +123,9 @@ class _UnheldFile(io.RawIOBase):
     def __init__(self, path: str) -> None:
         self._path, self._offset = path, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._offset = offset + (os.path.getsize(self._path) if whence == os.SEEK_END else self._offset * whence)
         return self._offset
