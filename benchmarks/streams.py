@@ -116,7 +116,7 @@ def throughput(rank, root, kind, packs, workers, repeats):
 
 
 def resumes(rank, root, repeats):
-    """Milliseconds for a restore and the first batch."""
+    """Milliseconds for a restore and the first batch, with 8 lanes on one rank."""
     rows = _dataset(root, "parquet", "long.pq")
 
     def build():
@@ -156,7 +156,7 @@ def measure(root, repeats, on_ranks):
     for kind, packs, workers in itertools.product(("parquet", "jsonl"), (False, True), (0, 1)):
         name = f"{kind}, {'shuffled and packed' if packs else 'plain rows'}, {workers} workers"
         figures[name] = on_ranks(2, throughput, root, kind, packs, workers, repeats)[0]
-    figures["resume, ms"] = on_ranks(2, resumes, root, repeats)[0]
+    figures["resume, ms"] = on_ranks(1, resumes, root, repeats)[0]
     figures["memory, MiB"] = {
         f"{kind}, buffer {buffer:,}, {steps:,} steps": max(on_ranks(2, memory, root, kind, buffer, steps))
         for kind in ("parquet", "jsonl")

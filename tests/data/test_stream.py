@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import random
 import weakref
 
@@ -102,7 +103,7 @@ def test_a_transform_may_change_its_item_in_place():
 
 def test_a_resume_reads_as_much_at_step_100_000_as_at_step_100():
     options, reads = {"lanes": 2, "shuffle_buffer": 20}, []
-    batches, state = job(Seekable, 2, 100, **options)
+    _, state = job(Seekable, 2, 100, **options)
     for step in (100, 100_000):
         for lane in state["positions"].values():  # what taking the steps would leave
             lane["items"] = step
@@ -151,8 +152,10 @@ def test_an_error_in_the_transform_is_raised_and_skips_nothing(workers, tmp_path
         return number
 
     stream = ElasticStream(numbers(99), 4, transform=flaky, num_workers=workers)
+    others = set(multiprocessing.active_children())
     with pytest.raises(OSError, match="once"):
         take(stream, 2)
+    assert set(multiprocessing.active_children()) <= others
     assert take(stream, 1) == [[4, 5, 6, 7]]
 
 
@@ -186,7 +189,7 @@ def test_the_default_lanes(batch, lanes):
         ([Seekable, numbers(11)], {}, "no items in source 1"),
         (lambda lane, lanes, once=iter("abc"): once, {"lanes": 1}, "a new iterable at every call"),  # noqa: B008
         (lambda lane, lanes: None, {}, "must return an iterable"),
-        (lambda: [], {}, r"a function of \(lane, lanes\)"),
+        (list, {}, r"a function of \(lane, lanes\)"),
         (range(9), {}, "use ElasticDataLoader"),
         ([], {}, "empty"),
     ],

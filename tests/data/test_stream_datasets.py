@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import os
 import random
 import re
@@ -56,6 +57,20 @@ def test_large_json_lines_are_cut_by_their_bytes(corpus, monkeypatch):
     monkeypatch.setattr(files, "_PIECE_BYTES", 90)
     lanes = by_lane(restarted(corpus["jsonl"], 6, LEGS), 6)
     assert [number for lane in lanes for number in dict.fromkeys(row["id"] for row in lane)] == list(range(60))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"text": "2020-01-01" if n else "a", "number": n or 0.5, "list": [] if n else [1]},
+        lambda n: {"sparse": {"a": n}} if n % 7 == 0 else {"nothing": None},
+        lambda n: {"mixed": {"a": n} if n % 2 else "text"},
+    ],
+)
+def test_json_values_do_not_depend_on_their_piece(tmp_path, row):
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row(n)) + "\r\n" for n in range(12)))
+    rows = datasets.IterableDataset.from_json(str(path), split="train", cache_dir=str(tmp_path / "cache"))
+    assert job(rows, 12, 1)[0] == [list(rows)]
 
 
 def twice(batch):
@@ -162,7 +177,9 @@ def test_lanes_hold_no_file_open(corpus):
 @pytest.mark.slow
 def test_spawned_workers(corpus):
     sources, options = [corpus["parquet"], corpus["jsonl"]], {"transform": noisy_tokens, "pack_to": 4}
-    assert job(sources, 6, 4, num_workers=1, multiprocessing_context="spawn", **options) == job(sources, 6, 4, **options)
+    assert job(sources, 6, 4, num_workers=1, multiprocessing_context="spawn", **options) == job(
+        sources, 6, 4, **options
+    )
 
 
 def test_the_manual_s_examples(tmp_path, monkeypatch):

@@ -9,25 +9,25 @@ import tests.support.environment  # noqa: F401  # isort: skip
 
 import functools
 import json
-import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from dist_ckpt import Checkpointer, ElasticStream
+from dist_ckpt.format.manifest import Provenance
+from dist_ckpt.protocol.settings import Settings
 from tests.data.streams import Seekable, joined, noisy_tokens, numbers, take, write_files
 from tests.support.ranks import run_ranks
 
-NAME, STEP, LATER_STEPS = "format-1-stream", 40, 30
+NAME, STEP, LATER_STEPS = "format-1-stream", 300, 30
 
 
 def sources(folder):
     """One of each kind. The files are long enough for a lane to reach its second piece."""
     return [
-        write_files(folder / "parquet", "parquet", [700, 350], group=600),
-        write_files(folder / "jsonl", "jsonl", [150, 60], first=2000, text=lambda number: "x" * 5000),
-        numbers(31, 3000),
-        functools.partial(Seekable, count=50, first=4000),
+        write_files(folder / "parquet", "parquet", [1700, 1300], group=1000),
+        write_files(folder / "jsonl", "jsonl", [150, 60], first=5000, text=lambda number: "x" * 5000),
+        numbers(31, 6000),
+        functools.partial(Seekable, count=50, first=7000),
     ]
 
 
@@ -45,13 +45,10 @@ def _write(rank, run, sources):
 
 
 if __name__ == "__main__":
-    from dist_ckpt.format.manifest import Provenance
-
     folder = Path(__file__).parent / NAME
     folder.mkdir()
-    for name, module in list(sys.modules.items()):  # keeps this machine's paths out of the checkpoint
-        if name.startswith("dist_ckpt.") and hasattr(module, "current_provenance"):
-            mock.patch.object(module, "current_provenance", Provenance).start()
+    checked = Settings.checked
+    Settings.checked = lambda options: checked(options)._replace(provenance=Provenance)  # stores no local path
     with tempfile.TemporaryDirectory() as scratch:
         batches = joined(run_ranks(3, _write, folder / "run", sources(Path(scratch))))
     (folder / "batches.json").write_text(json.dumps(batches, separators=(",", ":")) + "\n")

@@ -44,14 +44,18 @@ def _guarded(parts: Iterator[Share]) -> Iterator[Share]:
         yield share
 
 
-def _joined(parts: Iterator[bytes], workers: int) -> Iterator[Share]:
-    while True:
-        items, positions = [], {}
-        for _ in range(workers):  # a DataLoader asks its workers in turn
-            more, moved = pickle.loads(next(parts))
-            items += more
-            positions.update(moved)
-        yield items, positions
+def _joined(parts: Any, workers: int) -> Iterator[Share]:
+    try:
+        while True:
+            items, positions = [], {}
+            for _ in range(workers):  # a DataLoader asks its workers in turn
+                more, moved = pickle.loads(next(parts))
+                items += more
+                positions.update(moved)
+            yield items, positions
+    except Exception:
+        parts._shutdown_workers()  # the traceback would keep them, and the garbage collector waits 5 s for each
+        raise
 
 
 class _Parts(IterableDataset[bytes]):

@@ -6,6 +6,7 @@ A checkpoint names a piece, so the cuts and the sizes below are part of the form
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
 import io
 import itertools
@@ -165,7 +166,21 @@ class JsonLinesFiles(Files):
             yield offset, tables
 
     def _parse(self, lines: bytes, path: str, offset: int) -> list[Any]:
-        """The builder reads only whole files, so it is shown the piece as a file in memory."""
+        """Types are not guessed from one piece, where text that happens to look like dates would be rewritten."""
+        import pyarrow as pa
+        import pyarrow.json as arrow_json
+
+        schema = self._builder.info.features.arrow_schema
+        with contextlib.suppress(pa.ArrowException):  # some types need the builder's conversions
+            reading = arrow_json.ReadOptions(use_threads=False, block_size=len(lines))
+            parsing = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
+            table = arrow_json.read_json(pa.BufferReader(lines), reading, parsing)
+            table.validate(full=True)
+            return [table.replace_schema_metadata(schema.metadata)]
+        return self._parse_with_builder(lines, path, offset)
+
+    def _parse_with_builder(self, lines: bytes, path: str, offset: int) -> list[Any]:
+        """It reads only whole files, so it is shown the piece as a file in memory."""
         memory, url = fsspec.filesystem("memory"), f"memory://dist-ckpt-{uuid.uuid4().hex}.jsonl"
         memory.pipe_file(url, lines)
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Frozen(bytes):
 class IterableReader(Reader):
     """Seeks if the iterable or its iterator has a state dict, and replays if not."""
 
-    def __init__(self, iterable: Iterable[Any], key: int, count: int, bookmark: Any) -> None:
+    def __init__(self, iterable: Any, key: int, count: int, bookmark: Any) -> None:
         self._key, self._count = key, count if bookmark is not None else 0
         self._stateful: Any = iterable if is_stateful(iterable) else None
         if self._stateful is not None and bookmark is not None:

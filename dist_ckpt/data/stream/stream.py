@@ -73,6 +73,9 @@ class ElasticStream(LanePositions):
                 ckpt.maybe_save(step)
     """
 
+    _steps: int  # the global batches that have been consumed
+    _feed: Iterator[feed.Share] | None
+
     def __init__(
         self,
         source: Any,
@@ -222,7 +225,7 @@ class ElasticStream(LanePositions):
 
     def _move_to(self, steps: int, positions: dict[int, LanePosition]) -> None:
         self._steps, self._positions = steps, positions
-        self._feed: Iterator[feed.Share] | None = None
+        self._feed = None
         self._is_ahead, self._at_step_boundary = False, True
         self._iteration += 1
 
