@@ -105,7 +105,9 @@ class ElasticDataLoader(DataPosition):
         self.dataset = dataset
         self._rank, self._size = data_parallel_place(dp_rank, dp_size)
         batch = require_int("global_batch_size", global_batch_size, 1)
-        self._order = self._order_type(len(dataset), batch, require_int("seed", seed, 0), bool(shuffle), bool(drop_last))
+        self._order = self._order_type(
+            len(dataset), batch, require_int("seed", seed, 0), bool(shuffle), bool(drop_last)
+        )
         self._order.check(self._size)
         self.accumulation_steps = micro_batches(batch // self._size, micro_batch_size)
         if weights is not None and not shuffle:

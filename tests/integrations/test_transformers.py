@@ -27,7 +27,7 @@ from dist_ckpt import (
     open_run,
 )
 from dist_ckpt.integrations.transformers import attach
-from tests.integrations.trainer_jobs import Items, Rows, arguments, build, digest, lora, model, row, sample, train
+from tests.integrations.trainer_jobs import Items, Rows, arguments, build, digest, lora, model, row, train
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,12 @@ BY_STEP = {"eval_strategy": "steps", "eval_steps": 3, "eval_on_start": True, "in
 SETUPS = {
     "dataset": {"gradient_accumulation_steps": 2, **BY_STEP},
     "by-epoch": {"gradient_accumulation_steps": 2, "max_steps": 10, **BY_EPOCH},
-    "lora": {"per_device_train_batch_size": 4, "make_model": lora, "data": table, "train_sampling_strategy": "group_by_length"},
+    "lora": {
+        "per_device_train_batch_size": 4,
+        "make_model": lora,
+        "data": table,
+        "train_sampling_strategy": "group_by_length",
+    },
     "iterable": {"gradient_accumulation_steps": 2, "data": lambda: Items(14), "max_steps": 10, **BY_EPOCH},
     "datasets-stream": {
         "per_device_train_batch_size": 4,
@@ -222,11 +227,18 @@ def test_sft_trainer_resumes_with_its_own_metrics(run):
     texts = datasets.Dataset.from_dict({"text": [" ".join(f"w{n}" for n in row(i)[: 3 + i % 3]) for i in range(1, 15)]})
 
     def job():
-        args = arguments(run, trl.SFTConfig, bf16=False, logging_steps=3, gradient_accumulation_steps=2, eval_strategy="epoch")
+        args = arguments(
+            run, trl.SFTConfig, bf16=False, logging_steps=3, gradient_accumulation_steps=2, eval_strategy="epoch"
+        )
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w63")
         config = peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM")
         return trl.SFTTrainer(
-            model(), args, train_dataset=texts, eval_dataset=texts.take(2), processing_class=tokenizer, peft_config=config
+            model(),
+            args,
+            train_dataset=texts,
+            eval_dataset=texts.take(2),
+            processing_class=tokenizer,
+            peft_config=config,
         )
 
     expected, _ = train(job(), f"{run}-whole", every_steps=None)
@@ -234,6 +246,9 @@ def test_sft_trainer_resumes_with_its_own_metrics(run):
     for step in (3, 5, 8):
         train(job(), run, (step, "crash"))
     assert train(job(), run)[0] == expected
+    trainer = job()
+    trainer.train_dataset, trainer.args.max_steps = SETUPS["elastic-stream"]["data"](), 2
+    assert train(trainer, f"{run}-stream")[0]["logs"][-2]["eval_num_tokens"] == 2 * 4 * 8
 
 
 def test_a_callback_with_a_state_dict_is_restored(run):

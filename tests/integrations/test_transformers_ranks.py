@@ -1,7 +1,6 @@
 """An attached Trainer on several ranks, with real signals."""
 
 import functools
-import os
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch.distributed as dist
 
 pytest.importorskip("transformers")
 
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,11 +24,16 @@ def job(location, setup, ending=None, every_steps=1):
     trainer = build(location, **setup)
     if version:  # Accelerate turns FSDP on only for accelerators, though it runs on gloo
         state = trainer.accelerator.state
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=version, auto_wrap_policy="transformer_based_wrap", sync_module_states=False)
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=version, auto_wrap_policy="transformer_based_wrap", sync_module_states=False
+        )
+        state.device = PartialState().device = torch.device("cpu")
         state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
     result = train(trainer, location, ending, every_steps=every_steps)
     if dist.get_world_size() > 1:
-        assert isinstance(trainer.model_wrapped, {1: FullyShardedDataParallel, 2: FSDPModule, None: DistributedDataParallel}[version])
+        assert isinstance(
+            trainer.model_wrapped, {1: FullyShardedDataParallel, 2: FSDPModule, None: DistributedDataParallel}[version]
+        )
     return result
 
 
@@ -37,14 +41,23 @@ BEST = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "lo
 BASE = {"data": lambda: Rows(26), "gradient_accumulation_steps": 2, "max_steps": 7, "logging_steps": 3}
 SETUPS = {
     "ddp": {**BASE, "ddp_find_unused_parameters": False, "make_model": lora, "eval_strategy": "epoch"},
-    "ddp-reentrant": {**BASE, "activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
+    "ddp-reentrant": {
+        **BASE,
+        "activation_checkpointing": True,
+        "activation_checkpointing_kwargs": {"use_reentrant": True},
+    },
     # The worst model is the "best", so that it is not the last.
     "fsdp": {**BASE, **BEST, "fsdp_version": 2, "greater_is_better": True},
     "fsdp1": {**BASE, "fsdp_version": 1},
+    "fsdp-lora": {**BASE, "fsdp_version": 2, "make_model": lora},
 }
 
 
-@pytest.mark.parametrize("name", SETUPS)
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", *slow("ddp-reentrant", "fsdp1", "fsdp-lora")])
 def test_three_killed_ranks_resume_bit_for_bit(name, run):
     expected = on_ranks(3, job, f"{run}-whole", SETUPS[name], None, None)
     assert on_ranks(3, job, run, SETUPS[name], (6, "kill"), may_die=True) == [Died(-9)] * 3
@@ -71,11 +84,15 @@ RESIZED = {
     "dataset": STEADY,  # each epoch's last batch has two samples, for three ranks
     "iterable": {**STEADY, "data": lambda: Items(26)},
     "loader": {**STEADY, "data": lambda: ElasticDataLoader(Rows(26), 12, micro_batch_size=2)},
-    "stream-fsdp": {**STEADY, "fsdp_version": 2, "data": lambda: ElasticStream(rows_of_lane, 12, pack_to=6, micro_batch_size=2)},
+    "stream-fsdp": {
+        **STEADY,
+        "fsdp_version": 2,
+        "data": lambda: ElasticStream(rows_of_lane, 12, pack_to=6, micro_batch_size=2),
+    },
 }
 
 
-@pytest.mark.parametrize("name", RESIZED)
+@pytest.mark.parametrize("name", ["dataset", "iterable", *slow("loader", "stream-fsdp")])
 def test_another_size_keeps_the_global_batches(name, run):
     setup = RESIZED[name]
     whole = on_ranks(2, job, f"{run}-whole", setup, None, None)

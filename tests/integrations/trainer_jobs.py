@@ -31,7 +31,9 @@ def model(dropout=0.1):
 
 
 def lora():
-    return peft.get_peft_model(model(), peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(
+        model(), peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM")
+    )
 
 
 def row(index):

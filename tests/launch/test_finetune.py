@@ -36,7 +36,9 @@ def descendants(pid):
     return found
 
 
-@pytest.mark.parametrize(("words", "message"), [(["--text", "none.jsonl"], "no file"), (["--text", __file__], ".jsonl")])
+@pytest.mark.parametrize(
+    ("words", "message"), [(["--text", "none.jsonl"], "no file"), (["--text", __file__], ".jsonl")]
+)
 def test_text_that_cannot_be_read_is_refused(words, message, capsys):
     from launch import finetune
 

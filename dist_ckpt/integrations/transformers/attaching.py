@@ -84,9 +84,15 @@ def _with_defaults(options: Mapping[str, Any], args: Any) -> dict[str, Any]:
         options.setdefault("keep_last", args.save_total_limit)
     if (metric := args.metric_for_best_model) is None or "no" in (args.eval_strategy, args.save_strategy):
         return options
-    wanted = Best(metric if metric.startswith("eval_") else f"eval_{metric}", "max" if args.greater_is_better else "min")
+    wanted = Best(
+        metric if metric.startswith("eval_") else f"eval_{metric}", "max" if args.greater_is_better else "min"
+    )
     best = options["best"] = options.get("best") or wanted
-    if args.load_best_model_at_end and isinstance(best, Best) and (best.metric, best.mode) != (wanted.metric, wanted.mode):
+    if (
+        args.load_best_model_at_end
+        and isinstance(best, Best)
+        and (best.metric, best.mode) != (wanted.metric, wanted.mode)
+    ):
         raise UsageError(
             f"load_best_model_at_end needs the checkpoint with the best {wanted.metric}, which best={best} would not "
             f"keep. Leave out best=, or pass Best({wanted.metric!r}, {wanted.mode!r})."

@@ -27,5 +27,7 @@ def _may_be_reentrant(trainer: Any) -> bool:
     """transformers keeps the options of its checkpointing function in a `functools.partial`. Others do not tell."""
     if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
         return True
-    values = (value for module in trainer.model.modules() for name, value in vars(module).items() if "checkpoint" in name)
+    values = (
+        value for module in trainer.model.modules() for name, value in vars(module).items() if "checkpoint" in name
+    )
     return any(getattr(one, "keywords", {}).get("use_reentrant", True) for one in values if callable(one))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,7 +63,9 @@ def _choose(trainer: Any, own_loader: Callable[[], Any], saved: TrainerBatch | N
     }
     if isinstance(dataset, IterableDataset):
         batch = _kept_batch("iterable", trainer, saved)
-        return IterableFeed(dataset, collate, batch.global_batch_size, batch.per_device, _seed(args), args, **workers), batch
+        return IterableFeed(
+            dataset, collate, batch.global_batch_size, batch.per_device, _seed(args), args, **workers
+        ), batch
     if (order := _order_of(internals.sampler_for(trainer, dataset))) is None:
         return _other(trainer, own_loader(), saved)
     batch = _kept_batch("dataset", trainer, saved)
@@ -134,7 +136,9 @@ def _other(trainer: Any, loader: Any, saved: TrainerBatch | None) -> tuple[Feed,
                 "Turn that option off, or use an ElasticDataLoader."
             )
     batch = _kept_batch("other", trainer, saved)
-    return OtherFeed(loader, batch.global_batch_size // batch.world_size // batch.per_device, _seed(trainer.args)), batch
+    return OtherFeed(
+        loader, batch.global_batch_size // batch.world_size // batch.per_device, _seed(trainer.args)
+    ), batch
 
 
 def _elastic(trainer: Any, loader: Any, saved: TrainerBatch | None) -> tuple[Feed, TrainerBatch]:

@@ -63,7 +63,7 @@ class ElasticFeed(Feed):
             self.loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        yield from self.loader
 
     def is_epoch_over(self) -> bool:
         return isinstance(self.loader, Sized) and self.steps * self.accumulation >= len(self.loader)
@@ -120,7 +120,16 @@ class ReplayedFeed(Feed):
 class IterableFeed(ReplayedFeed):
     """Every rank reads all items and keeps its share, so the global batches are the same at any world size."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], batch: int, micro: int, seed: int, args: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        batch: int,
+        micro: int,
+        seed: int,
+        args: Any,
+        **options: Any,
+    ) -> None:
         super().__init__(batch_loader(_Chunks(dataset, batch), **options), batch // micro // args.world_size, seed)
         self.dataset, self._collate, self._batch, self._micro, self._args = dataset, collate, batch, micro, args
 

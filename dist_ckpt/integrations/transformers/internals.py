@@ -218,10 +218,8 @@ def without_unused_columns(trainer: Any, dataset: Any) -> Any:
     return trainer._remove_unused_columns(dataset, description="Training")
 
 
-def collator_without_unused_columns(trainer: Any) -> Callable[[list[Any]], Any]:
-    collator: Callable[[list[Any]], Any]
-    collator = trainer._get_collator_with_removed_columns(trainer.data_collator, description="Training")
-    return collator
+def collator_without_unused_columns(trainer: Any) -> Any:
+    return trainer._get_collator_with_removed_columns(trainer.data_collator, description="Training")
 
 
 def sampler_for(trainer: Any, dataset: Any) -> Any:

@@ -15,7 +15,15 @@ from dist_ckpt.integrations.transformers.feeds import Feed
 from dist_ckpt.state.adapter import is_stateful
 
 # The other fields of `TrainerState` describe this job: its rank, its arguments and its folders.
-_FIELDS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history", "best_metric", "best_global_step")
+_FIELDS = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+)
 
 
 class Progress:
@@ -49,7 +57,9 @@ class RankProgress:
     def __init__(self, trainer: Any, feed: Feed) -> None:
         self._trainer, self._feed = trainer, feed
         self._restored: dict[str, Any] = {}
-        self._built_with = {name: copy.deepcopy((_exported(one) or {}).get("args", {})) for name, one in self._callbacks().items()}
+        self._built_with = {
+            name: copy.deepcopy((_exported(one) or {}).get("args", {})) for name, one in self._callbacks().items()
+        }
         self.is_in_place = False
 
     def state_dict(self) -> dict[str, Any]:

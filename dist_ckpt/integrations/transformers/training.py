@@ -166,7 +166,9 @@ class CheckpointedTraining(contextlib.ExitStack):
             best = self._checkpointer.restore(step, only="model")
         except CheckpointNotFoundError:  # it was deleted in favour of one that a rollback has since left behind
             best = self._checkpointer.restore("best", only="model")
-            self._warn("The best model, of step %d, is gone. Step %s is the best that is left.", step, best and best.step)
+            self._warn(
+                "The best model, of step %d, is gone. Step %s is the best that is left.", step, best and best.step
+            )
         self._best_location = best.location if best else None
 
     def _warn(self, message: str, *values: object) -> None:
