@@ -147,8 +147,8 @@ def build(folder, data=lambda: Rows(14), make_model=model, kind=Trainer, callbac
 
 
 def digest(module):
-    whole = (one.full_tensor() if isinstance(one, DTensor) else one for one in module.state_dict().values())
-    return hashlib.sha256(b"".join(one.numpy().tobytes() for one in whole)).hexdigest()
+    whole = (one.full_tensor() if isinstance(one, DTensor) else one for one in module.parameters())
+    return hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in whole)).hexdigest()
 
 
 def train(trainer, location, ending=None, **options):
@@ -168,6 +168,8 @@ def train(trainer, location, ending=None, **options):
     except Crash:
         return None, seen
     logs = [{k: v for k, v in log.items() if not k.endswith(TIMINGS)} for log in trainer.state.log_history]
+    if trainer.args.process_index:  # a resumed rank has the history of rank 0, and FSDP1 logs each rank's own norm
+        logs = [{k: v for k, v in log.items() if k != "grad_norm"} for log in logs]
     counts = [one.counts for one in trainer.callback_handler.callbacks if isinstance(one, Counts)]
     outcome = {"weights": digest(trainer.model), "logs": logs, "counts": counts, "loss": output.training_loss}
     return {**outcome, "step": output.global_step, "best": trainer.state.best_global_step}, seen
