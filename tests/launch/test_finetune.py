@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 
-from dist_ckpt import CheckpointNotFoundError, open_run
+from dist_ckpt import CheckpointNotFoundError, ElasticStream, open_run
 from tests.launch.watching import PATIENCE, ROOT
 from tests.support.commands import dist_ckpt
 
@@ -45,6 +45,14 @@ def test_text_that_cannot_be_read_is_refused(words, message, capsys):
     with pytest.raises(SystemExit):
         finetune.parse_arguments(["--location", "run", *words])
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_default_text_fills_every_lane():
+    from launch import finetune
+
+    args = finetune.parse_arguments(["--location", "run"])
+    stream = ElasticStream(finetune.open_text(args), args.batch, transform=lambda item: [*item["text"].encode()], pack_to=32)
+    assert len(next(iter(stream)).unique(dim=0)) == args.batch
 
 
 @pytest.mark.slow

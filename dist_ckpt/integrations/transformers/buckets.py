@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedModel
+
+from dist_ckpt.integrations.transformers.internals import may_be_reentrant
 
 
 def before_wrapping(trainer: Any) -> None:
     """DDP keeps its buckets if it looks for unused parameters, which it cannot do through reentrant checkpointing."""
     handler = trainer.accelerator.ddp_handler
-    if trainer.args.world_size > 2 and handler is not None and not _may_be_reentrant(trainer):
+    if trainer.args.world_size > 2 and handler is not None and not may_be_reentrant(trainer):
         handler.find_unused_parameters = True
 
 
@@ -21,13 +22,3 @@ def after_wrapping(trainer: Any) -> None:
         if isinstance(module, DistributedDataParallel) and not module.find_unused_parameters:
             module.reducer._push_all_rebuilt_params()
             module.reducer._rebuild_buckets()
-
-
-def _may_be_reentrant(trainer: Any) -> bool:
-    """transformers keeps the options of its checkpointing function in a `functools.partial`. Others do not tell."""
-    if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
-        return True
-    values = (
-        value for module in trainer.model.modules() for name, value in vars(module).items() if "checkpoint" in name
-    )
-    return any(getattr(one, "keywords", {}).get("use_reentrant", True) for one in values if callable(one))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import transformers
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from dist_ckpt.errors import UsageError, some
 
@@ -202,6 +202,16 @@ def set_sums(trainer: Any, sums: Mapping[str, Any]) -> None:
 def keeps_generations(trainer: Any) -> bool:
     """TRL's trainers for reinforcement learning do."""
     return hasattr(trainer, "_buffered_inputs")
+
+
+def may_be_reentrant(trainer: Any) -> bool:
+    """transformers keeps the options of its checkpointing function in a `functools.partial`. Others do not tell."""
+    if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
+        return True
+    values = (
+        value for module in trainer.model.modules() for name, value in vars(module).items() if "checkpoint" in name
+    )
+    return any(getattr(one, "keywords", {}).get("use_reentrant", True) for one in values if callable(one))
 
 
 def batch_per_process(trainer: Any) -> int:
