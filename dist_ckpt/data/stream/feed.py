@@ -25,7 +25,12 @@ def shares(
     """This rank's share of each global batch."""
     workers = min(options.get("num_workers", 0), len(positions))
     if not workers:
-        return _guarded(_read(recipe, positions, per_lane))
+        parts = _read(recipe, positions, per_lane)
+        return (
+            _guarded(parts)
+            if recipe.transform is not None or any(source.may_draw for source in recipe.sources)
+            else parts
+        )
     loader = batch_loader(_Parts(recipe, positions, per_lane, dataset), **{**options, "num_workers": workers})
     return _joined(start_iterating(loader), workers)
 

@@ -55,6 +55,10 @@ class Files:
     def outline(self) -> list[tuple[str, int]]:
         return [(os.path.basename(whole.path), whole.stop) for whole in self._wholes]
 
+    def gives_rows_of(self, features: Any) -> bool:
+        """Whether the tables have these features, and none needs decoding."""
+        return features == self._builder.info.features and not any(features._column_requires_decoding.values())
+
     def has_empty_lane(self) -> bool:
         return any(first == last for first, last in itertools.pairwise(self._cuts))
 

@@ -29,7 +29,7 @@ _ROW_BY_ROW = (
     "RebatchedArrowExamplesIterable",
     "SelectColumnsIterable",
 )
-_ROWS_DECODED_AT_ONCE = 16
+_ROWS_DECODED_AT_ONCE = 64
 _REFUSED = {
     "BufferShuffledExamplesIterable": "has been shuffled with .shuffle(), whose buffer `datasets` cannot save. "
     "Remove that call, and pass shuffle_buffer= to ElasticStream.",
@@ -124,8 +124,10 @@ class _Pieces(LaneSource):
         if self._files is None and self._leaf.num_shards < lanes and hasattr(self._leaf, "reshard_data_sources"):
             self._leaf = self._leaf.reshard_data_sources()
         reads_tables = type(self._leaf).__name__ == "ArrowExamplesIterable"
-        self._may_draw = not reads_tables or any(hasattr(step, "function") for step in steps)
-        self._is_bare = not self._may_draw and not dataset._formatting
+        self.may_draw = not reads_tables or any(hasattr(step, "function") for step in steps)
+        self._is_bare = not self.may_draw and not dataset._formatting
+        is_unchanged = self._is_bare and len(steps) == 1
+        self._is_direct = is_unchanged and self._files is not None and self._files.gives_rows_of(dataset.features)
 
     def has_empty_lane(self) -> bool:
         return self._files.has_empty_lane() if self._files else False
@@ -148,11 +150,8 @@ class _Pieces(LaneSource):
         # Lanes that share a shard each take every nth item of it.
         shards = self._lanes if self._files else min(self._leaf.num_shards, self._lanes)
         turn, sharers = lane // shards, len(range(lane % shards, self._lanes, shards))
-        dataset = _own_copy(self._dataset, 0)
-        for piece, leaf in self._leaves(lane % shards, shards, first):
-            dataset._ex_iterable = _around(leaf, self._dataset._ex_iterable)
-            rows = _rows(dataset) if self._is_bare else iter(dataset)
-            if self._may_draw:
+        for piece, rows in self._pieces(lane % shards, shards, first):
+            if self.may_draw:
                 rows = _seeded(rows, key_of(key, lane % shards, *piece))
             number = 0
             for number, row in enumerate(rows, 1):
@@ -164,14 +163,25 @@ class _Pieces(LaneSource):
         if done:
             raise has_shrunk()
 
-    def _leaves(self, part: int, parts: int, first: Piece) -> Iterator[tuple[Piece, Any]]:
+    def _pieces(self, part: int, parts: int, first: Piece) -> Iterator[tuple[Piece, Any]]:
         if self._files:
             for piece, tables in self._files.pieces(part, first):
-                yield piece, type(self._leaf)(functools.partial(_keyed, tables), {})
+                if self._is_direct:  # `datasets` would spend longer preparing a piece than reading it
+                    yield (
+                        piece,
+                        _rows(few.to_pydict() for one in tables for few in one.to_batches(_ROWS_DECODED_AT_ONCE)),
+                    )
+                else:
+                    yield piece, self._through_steps(type(self._leaf)(functools.partial(_keyed, tables), {}))
             return
         own = self._leaf.shard_data_sources(parts, part, contiguous=False)
         for number in range(first[0], own.num_shards):
-            yield (number, 0), own.shard_data_sources(own.num_shards, number)
+            yield (number, 0), self._through_steps(own.shard_data_sources(own.num_shards, number))
+
+    def _through_steps(self, leaf: Any) -> Iterator[Any]:
+        dataset = _own_copy(self._dataset, 0)
+        dataset._ex_iterable = _around(leaf, self._dataset._ex_iterable)
+        return _rows(dataset.iter(_ROWS_DECODED_AT_ONCE)) if self._is_bare else iter(dataset)
 
 
 class _PieceReader(Reader):
@@ -217,9 +227,9 @@ def _keyed(tables: list[Any]) -> Iterable[tuple[int, Any]]:
     return enumerate(table for table in tables if len(table))
 
 
-def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
+def _rows(batches: Iterable[dict[str, list[Any]]]) -> Iterator[dict[str, Any]]:
     """Several times faster than iterating, which converts one row at a time."""
-    for batch in dataset.iter(_ROWS_DECODED_AT_ONCE):
+    for batch in batches:
         for values in zip(*batch.values(), strict=True):
             yield dict(zip(batch, values, strict=True))
 

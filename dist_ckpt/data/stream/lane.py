@@ -137,7 +137,9 @@ class Lane:
         self._current: np.ndarray | None = None  # the tokens of the item that is being packed
 
     def position(self) -> LanePosition:
-        sources = (self._shufflers[n].position() if n in self._shufflers else at for n, at in enumerate(self._saved))
+        sources = list(self._saved)
+        for source, shuffler in self._shufflers.items():
+            sources[source] = shuffler.position()
         return LanePosition(self._items, self._tokens, self._chosen if self._tokens else 0, tuple(sources))
 
     def take(self) -> Any:
@@ -173,13 +175,14 @@ class Lane:
             if self._current is None:
                 self._current = _tokens_of(self._peek())
             part = self._current[self._tokens : self._tokens + length - filled]
-            row[filled : filled + len(part)] = part
-            filled += len(part)
-            self._tokens += len(part)
+            count = len(part)
+            row[filled : filled + count] = part
+            filled += count
+            self._tokens += count
             if self._tokens >= len(self._current):
                 self._current, self._tokens = None, 0
                 self._advance()
-            barren_since = None if len(part) else self._require_tokens(barren_since)
+            barren_since = None if count else self._require_tokens(barren_since)
         return torch.from_numpy(row)
 
     def _require_tokens(self, since: list[int] | None) -> list[int]:

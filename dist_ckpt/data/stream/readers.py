@@ -30,6 +30,8 @@ class Reader(ABC):
 
 
 class LaneSource(ABC):
+    may_draw = True  # from the global random generators
+
     @abstractmethod
     def open(self, lane: int, key: int, count: int = 0, bookmark: Any = None) -> Reader:
         """Go on after `count` items. `key` seeds whatever the source draws from the global generators."""

@@ -153,15 +153,20 @@ class ElasticStream(LanePositions):
                     )
                 if part == 0:
                     items, positions = self._next_share()
-                with keep_global_rng():
-                    seed_globally(key_of("collate", self._recipe.seed, self._steps, self._rank, part) >> 1)
-                    batch = self._collate(items[part * size : (part + 1) * size])
+                batch = self._collated(items[part * size : (part + 1) * size], part)
                 batch = pin_memory(batch) if self._pins else batch
                 self._at_step_boundary = part == self.accumulation_steps - 1
                 if self._at_step_boundary:
                     self._steps, self._positions, self._is_ahead = self._steps + 1, positions, False
                     self._warn_of_uneven_passes()
                 yield batch
+
+    def _collated(self, items: list[Any], part: int) -> Any:
+        if self._collate is default_collate:  # it draws nothing
+            return default_collate(items)
+        with keep_global_rng():
+            seed_globally(key_of("collate", self._recipe.seed, self._steps, self._rank, part) >> 1)
+            return self._collate(items)
 
     def _next_share(self) -> feed.Share:
         if self._feed is None or self._is_ahead:
