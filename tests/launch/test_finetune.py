@@ -51,7 +51,9 @@ def test_the_default_text_fills_every_lane():
     from launch import finetune
 
     args = finetune.parse_arguments(["--location", "run"])
-    stream = ElasticStream(finetune.open_text(args), args.batch, transform=lambda item: [*item["text"].encode()], pack_to=32)
+    stream = ElasticStream(
+        finetune.open_text(args), args.batch, transform=lambda item: [*item["text"].encode()], pack_to=32
+    )
     assert len(next(iter(stream)).unique(dim=0)) == args.batch
 
 
