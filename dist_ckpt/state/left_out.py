@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,23 @@ _CHANGING = (torch.Tensor, np.ndarray, torch.Generator, random.Random, np.random
 _COUNTERS = {"iter", "iters", "iteration", "iterations", "step", "steps", "count", "counter", "calls"}
 
 
+class Witness(ABC):
+    """An object of the state that knows what else belongs in it."""
+
+    @abstractmethod
+    def unsaved(self, objects: Iterable[Any]) -> Iterator[str]:
+        """A warning for each thing that the state's `objects` lack."""
+
+
 def warn_of_unsaved_state(objects: Mapping[str, Any]) -> None:
     """`objects` are all the objects of the state, by key."""
     for key, root in objects.items():
         if isinstance(root, nn.Module):
             _warn_of_metrics(key, root)
             warn_of_hooks(key, root, list(objects.values()), "add it to the state inside PerRank")
+        elif isinstance(root, Witness) and not (dist.is_initialized() and dist.get_rank()):
+            for message in not_yet_said(root, list(root.unsaved(objects.values()))):
+                warn_safely(message)
 
 
 def warn_of_hooks(key: str, root: nn.Module, objects: list[Any], way_in: str) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, UnsupportedStateError, UsageError
 from dist_ckpt.format.keys import GLOBAL_RNG, inner_optimizer_key, is_chosen, is_under, join_key
-from dist_ckpt.state import left_out, loaders, model_config, registry, rng, stateful
+from dist_ckpt.state import left_out, loaders, model_config, registry, rng, stateful, titan
 from dist_ckpt.state.adapter import Adapter, children, is_by_parameter, is_stateful, leaves
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.state.devices import devices_in_use, using
@@ -35,6 +35,7 @@ def _is_a(*types: type) -> Callable[[Any], bool]:
 # The first row that matches wins. Anything else must be a container.
 _ADAPTERS: list[tuple[Callable[[Any], bool], Callable[[str, Any], Adapter]]] = [
     (_is_a(torch.nn.Module), ModuleAdapter),
+    (titan.is_container, titan.ContainerAdapter),
     (_is_a(torch.optim.Optimizer), OptimizerAdapter),
     (_is_a(torch.optim.lr_scheduler.LRScheduler), stateful.SchedulerAdapter),
     (_is_a(stateful.DataPosition), stateful.DataAdapter),

@@ -69,6 +69,7 @@ class Source:
         self.expanded: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # arguments of `write_expanded`, by name
         self._used: set[str] = set()
         self._settled: set[str] = set()
+        self._required: set[str] = set()
         self._ties: dict[str, list[tuple[str, list[torch.Tensor]]]] = {}
         self.templates = sharding.Templates()
         self.stream_peers: Mapping[str, list[Any]] = {}  # see `rng.origin_of_stream`
@@ -104,6 +105,10 @@ class Source:
         """The object is not restored from its stored keys, and they need no further account."""
         self._settled.add(owner)
 
+    def require_all_tensors(self, owner: str) -> None:
+        """As with a module, any of the object's stored tensors that no rank asks for is extra."""
+        self._required.add(owner)
+
     def is_settled(self, key: str) -> bool:
         return is_chosen(key, self._settled)
 
@@ -117,6 +122,7 @@ class Source:
             owner = owner_of(parent := split_key(key)[0], objects)
             kind = objects[owner].kind if owner in objects and owner not in self._settled else None
             is_entry = (kind == "module" and parent == owner) or (kind == "optimizer" and self.has_value(key))
+            is_entry |= kind is not None and owner in self._required and not self.has_value(key)
             if is_entry and is_chosen(owner, only):
                 unused.add(key)
         return unused

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -94,8 +95,17 @@ def _outline(state: Any) -> Any:
     return len(rates) if isinstance(rates, list | tuple) else None
 
 
+# Every loader of ours that exists, so that one which the state lacks can be warned of.
+LIVE_POSITIONS: weakref.WeakValueDictionary[int, DataPosition] = weakref.WeakValueDictionary()
+
+
 class DataPosition(ABC):
     """A place in the data that is the same on all ranks."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        position = super().__new__(cls)
+        LIVE_POSITIONS[id(position)] = position
+        return position
 
     @abstractmethod
     def _check_state(self, state: Any) -> None:

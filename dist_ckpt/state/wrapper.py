@@ -88,7 +88,7 @@ def completed(tree: Tree, other: Tree) -> Tree:
     """`tree`, with the entries that only `other` has in any dict where some of those are tensors."""
     if isinstance(tree, list) and isinstance(other, list) and len(tree) == len(other):
         return list(map(completed, tree, other))
-    mine, theirs = _entries(tree), _entries(other)
+    mine, theirs = entries_of(tree), entries_of(other)
     if mine is None or theirs is None:
         return tree
     entries = {label: (name, completed(one, theirs.get(label, (name, None))[1])) for label, (name, one) in mine.items()}
@@ -99,7 +99,7 @@ def completed(tree: Tree, other: Tree) -> Tree:
     return {**tree, "items": items} if TAG in tree else {TAG: "dict", "items": items}
 
 
-def _entries(tree: Tree) -> dict[str, tuple[Tree, Tree]] | None:
+def entries_of(tree: Tree) -> dict[str, tuple[Tree, Tree]] | None:
     """A stored dict's keys and values, by a text that stands for the key."""
     if isinstance(tree, dict) and TAG not in tree:
         return {repr(name): (name, one) for name, one in tree.items()}

@@ -50,6 +50,10 @@ def check_resize(key: str, obj: Any, source: Source) -> None:
         saved, live = source.checkpoint.value(share_key(key), None), share_of(obj)
         if saved == live and live.startswith("global batches"):
             return
+        if live.startswith("global batches") and _is_between_passes(key, source):
+            if source.rank == 0:
+                log.warning("%s counted %s, and its next pass has %s.", key, saved, live)
+            return
         is_wrong, detail = saved != live, f" It counted {saved}, and would now count {live}."
     else:
         readers = filter(_is_reader, [obj, *getattr(obj, "__dict__", {}).values()])
@@ -66,6 +70,16 @@ def check_resize(key: str, obj: Any, source: Source) -> None:
             key,
             sizes,
         )
+
+
+def _is_between_passes(key: str, source: Source) -> bool:
+    """As an evaluation loader is. It then has no position that another batch size could change."""
+    state, rest_key = source.checkpoint.value(key, None), reserved_key(key, "iteration")
+    rest = source.checkpoint.value(rest_key, None) if source.has_value(rest_key) else None
+    if not (isinstance(state, dict) and isinstance(rest, dict)):
+        return False
+    batches = state["_snapshot"].get("_snapshot_step") if "_snapshot" in state else state.get("_num_yielded")
+    return rest.get("phase") == "over" or (batches == 0 and not state.get("_steps_since_snapshot"))
 
 
 def _count_parts(reader: Any) -> int:
