@@ -6,7 +6,7 @@ WORKERS ?= 3
 BIN := $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --max-worker-restart=0
 
-.PHONY: demo dev test test-slow test-slurm lint campaign simulate sweep bench
+.PHONY: demo dev test test-slow test-slurm test-torchtitan lint campaign simulate sweep bench
 
 demo: $(VENV)/installed
 	$(BIN)/python launch/demo.py
@@ -23,6 +23,13 @@ test-slow: $(VENV)/installed-dev
 # Runs launch/slurm.sbatch on a private SLURM cluster. docs/launch.md says what it needs.
 test-slurm: $(VENV)/installed-dev
 	$(BIN)/python -m pytest tests/slurm/check_sbatch.py $(ARGS)
+
+# Importing torchtitan patches torch, so it has a folder and a process of its own. It needs Python 3.11 or later.
+test-torchtitan: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --no-deps --upgrade --target $(VENV)/torchtitan \
+		torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1
+	PYTHONPATH=$(VENV)/torchtitan $(BIN)/python -c "import torchtitan.components.optim"
+	PYTHONPATH=$(VENV)/torchtitan $(BIN)/python -m pytest tests/integrations/test_torchtitan.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

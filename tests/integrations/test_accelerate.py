@@ -42,6 +42,7 @@ def forget_accelerate():
 def own_accelerate(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Accelerate keeps settings there
     os.environ.update(ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
+    Job()  # Accelerate imports much on first use; here that is paid once, before the forks
     forget_accelerate()
     yield
     forget_accelerate()
@@ -57,13 +58,13 @@ def new_accelerator(split_batches=False, **options):
 
 
 class Count:
-    steps = 0
+    steps = epoch = 0
 
     def state_dict(self):
-        return {"steps": self.steps}
+        return {"steps": self.steps, "epoch": self.epoch}
 
     def load_state_dict(self, state):
-        self.steps = state["steps"]
+        self.steps, self.epoch = state["steps"], state["epoch"]
 
 
 class Job:
@@ -76,6 +77,7 @@ class Job:
         size = accelerator.num_processes
         if layout.startswith("fsdp"):  # Accelerate chooses FSDP and a scaler only on GPUs
             accelerator.state.distributed_type = DistributedType.FSDP
+            accelerator.state.device = torch.device("cpu")  # FSDP1 refuses "cpu:0"
             accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
                 fsdp_version=int(layout[-1]), sync_module_states=False, use_orig_params=layout == "fsdp1" or None
             )
@@ -98,6 +100,8 @@ class Job:
 
     def train(self, until, run=None):
         while True:
+            if not isinstance(self.loader, ElasticDataLoader):
+                self.loader.set_epoch(self.count.epoch)  # or a resume at an epoch's end would skip the validation
             for inputs, targets in self.loader:
                 with self.accelerator.accumulate(self.model):
                     self.accelerator.backward((self.model(inputs) - targets).square().mean())
@@ -110,6 +114,7 @@ class Job:
                         save(run, self.state, until)
                     return self.look()
             assert sum(len(inputs) for inputs, _ in self.validation) == 48 // self.accelerator.num_processes
+            self.count.epoch += 1
 
     def resumed(self, run):
         restore(run, self.state)
@@ -168,7 +173,7 @@ def test_training_goes_on_through_two_resizes(run, elastic):
 SCHEDULES = {
     "lambda": lambda one, n: lr.LambdaLR(one, warm_then_decay(4 * n, 40 * n)),
     "plateau then a drop": lambda one, n: lr.LambdaLR(one, lambda tick: 1.0 if tick < 10 * n else 0.1),
-    "table": lambda one, n: lr.LambdaLR(one, [1 - tick / (50 * n) for tick in range(50 * n)].__getitem__),
+    "table": lambda one, n: lr.LambdaLR(one, lambda tick: (1 - torch.arange(50 * n).double() / (50 * n))[tick].item()),
     "multiplicative": lambda one, n: lr.MultiplicativeLR(one, lambda tick: 0.99 if tick <= 8 * n else 0.9),
     "cosine": lambda one, n: lr.CosineAnnealingLR(one, 40 * n),
     "step": lambda one, n: lr.StepLR(one, 3 * n, 0.5),
@@ -257,6 +262,7 @@ def test_the_manual_s_script(run, tmp_path):
     assert state_of(names["accelerator"])["registered"] is names["loader"]
 
 
+@pytest.mark.slow
 def test_the_export_finds_the_model(run, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -323,6 +329,7 @@ def test_what_the_state_lacks_is_warned_of(run):
     job(0)
 
 
+@pytest.mark.slow
 def test_the_import_loads_no_framework():
     script = "import sys, dist_ckpt.integrations.accelerate, dist_ckpt.checkpointer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
