@@ -51,7 +51,9 @@ class ContainerAdapter(WrapperAdapter):
 
     def _place(self, source: Source, node: Tree, stored: StoredTensor, like: torch.Tensor | None) -> torch.Tensor:
         if like is not None and tuple(like.shape) != stored.shape:
-            source.report.refuse(f"{stored.key} has shape {stored.shape} in the checkpoint and {tuple(like.shape)} here.")
+            source.report.refuse(
+                f"{stored.key} has shape {stored.shape} in the checkpoint and {tuple(like.shape)} here."
+            )
         elif like is not None:
             source.may_cast(stored.key, torch_dtype(stored.dtype), like.dtype)
         return super()._place(source, node, stored, like)

@@ -39,7 +39,10 @@ class Job:
         self.parts = [Part(layers, width).to(dtype) for layers in parts]
         for part in self.parts if sharded else ():
             fully_shard(part, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-        configs = [titan.AdamW.Config(pattern="bias", lr=0.1, weight_decay=0), titan.AdamW.Config(pattern=".*", lr=0.02)]
+        configs = [
+            titan.AdamW.Config(pattern="bias", lr=0.1, weight_decay=0),
+            titan.AdamW.Config(pattern=".*", lr=0.02),
+        ]
         self.optimizers = titan.OptimizersContainer.Config(optimizers=configs).build(model_parts=self.parts)
         schedule = titan.LRSchedulersContainer.Config(warmup_steps=2)
         self.schedulers = schedule.build(optimizers=self.optimizers, training_steps=8)
@@ -91,7 +94,8 @@ def test_the_recipe_resumes_bit_for_bit(run, build):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "size"), [(sharded, sharded, 3), (stages, sharded, 3), (stages, sharded, 2), (sharded, stages, 3)]
+    ("first", "second", "size"),
+    [(sharded, sharded, 3), (stages, sharded, 3), (stages, sharded, 2), (sharded, stages, 3)],
 )
 def test_the_recipe_resumes_in_another_layout(run, first, second, size):
     def resumed(rank):
