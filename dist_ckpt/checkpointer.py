@@ -51,6 +51,8 @@ class Checkpointer:
         config: A dict, dataclass or `argparse.Namespace` to store. A restore warns if it has changed.
         start_over: Allows saving without a restore in a run that has checkpoints, which begins a new history.
         notice: "aws", "gcp", "azure" or a `CloudNotice`, to treat that cloud's preemption notice like SIGTERM.
+        incremental: Clones the files whose bytes have not changed, such as those of frozen weights, from an earlier
+            checkpoint instead of writing them. Each checkpoint is still complete by itself.
         backup_to: A second location. Each checkpoint is copied there in the background, and `restore` looks there too.
         backup_keep_last: Like `keep_last`, for the backup.
         backup_keep_every: Like `keep_every`, for the backup.
@@ -88,6 +90,7 @@ class Checkpointer:
         config: object = None,
         start_over: bool = False,
         notice: str | CloudNotice | None = None,
+        incremental: bool = False,
         backup_to: Location | None = None,
         backup_keep_last: int | None = None,
         backup_keep_every: int | None = None,

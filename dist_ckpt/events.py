@@ -42,6 +42,8 @@ class Event:
             counted from the start of the save. It is 0 for "skipped" and "backup_failed".
         detail: More information as text, or an empty string. It describes the damage for "skipped", and the cause
             for "backup_failed".
+        written_bytes: For "committed", how many of the checkpoint's bytes were written. Otherwise it is 0.
+        cloned_bytes: For "committed", the rest: what an incremental save took from earlier checkpoints.
 
     Example:
         def on_event(event):
@@ -59,6 +61,8 @@ class Event:
     bytes: int = 0
     seconds: float = 0.0
     detail: str = ""
+    written_bytes: int = 0
+    cloned_bytes: int = 0
 
 
 class Reporter:
@@ -74,8 +78,9 @@ class Reporter:
             if event.kind in ("skipped", "backup_failed"):
                 log.warning("step %d %s (%s): %s", event.step, what, event.location, event.detail)
             else:
-                size = event.bytes / 1e6
-                log.info("step %d %s (%s): %.1f MB in %.2f s", event.step, what, event.location, size, event.seconds)
+                size = f"{event.bytes / 1e6:.1f} MB"
+                size += f" ({event.written_bytes / 1e6:.1f} MB written)" if event.cloned_bytes else ""
+                log.info("step %d %s (%s): %s in %.2f s", event.step, what, event.location, size, event.seconds)
         if self._callback is not None:
             try:
                 self._callback(event)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,9 +17,11 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from dist_ckpt.dcp.calls import call_alone, finished
 from dist_ckpt.format.layout import Box
+from dist_ckpt.format.packing import Packed
 from dist_ckpt.format.receipt import Receipt, ShardFile
 from dist_ckpt.format.shards import Chunk, FilePlan, PieceBytes, plan_files, write_shard
 from dist_ckpt.run.commit import ShardReport, write_receipt
+from dist_ckpt.run.incremental import EachFile
 from dist_ckpt.state.copying import ScatteredBytes
 from dist_ckpt.state.pinned import ByteRange, PinnedBuffers
 from dist_ckpt.state.tensors import DTYPE_NAMES, torch_dtype
@@ -27,6 +31,8 @@ _WRITERS_THAT_COPY = 3  # each holds one file's data, which bounds the extra mem
 _WRITERS_FROM_DEVICES = 8  # each holds a pinned buffer of one file's size
 
 ChunkData = torch.Tensor | ScatteredBytes
+# Makes the files of these chunks in a packing of its own. Returns them, and how many of their bytes it did not write.
+Fill = Callable[[Sequence[Chunk], EachFile], tuple[list[ShardFile], int]]
 
 
 class ChunkPlanner(dcp.SavePlanner):
@@ -66,14 +72,20 @@ class ShardWriter(dcp.StorageWriter):
         self._buffers = buffers
         self._planner = ChunkPlanner([])
         self._packing = _Packing([], [], [])
+        self._files: list[ShardFile] = []
 
     def write(
-        self, folder: Store, receipt: Receipt, chunks: Sequence[Chunk], tensors: Sequence[ChunkData]
+        self,
+        folder: Store,
+        receipt: Receipt,
+        chunks: Sequence[Chunk],
+        tensors: Sequence[ChunkData],
+        fill: Fill | None = None,
     ) -> ShardReport:
         """Write the chunks, whose data is in `tensors`, and then `receipt` with the list of their files."""
         if chunks is not self._planner.chunks:
             self._planner = ChunkPlanner(chunks)
-        self._folder, self._receipt = folder, receipt
+        self._folder, self._receipt, self._fill = folder, receipt, fill
         state = {"chunks": {(chunk.key, chunk.number): tensor for chunk, tensor in zip(chunks, tensors, strict=True)}}
         call_alone(dcp.save, state, storage_writer=self, planner=self._planner)
         return self._report
@@ -85,40 +97,45 @@ class ShardWriter(dcp.StorageWriter):
         return dataclasses.replace(plan, storage_data=self._packing)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        """Each result lists the files that its chunk went into."""
         folder, (_, chunks, files) = self._folder, plan.storage_data
-        tensors: list[Any] = [planner.resolve_data(item) for item in plan.items]
+        each = functools.partial(self._each_file, [planner.resolve_data(item) for item in plan.items])
+
+        def write(number: int, views: Sequence[PieceBytes]) -> ShardFile:
+            return write_shard(folder, files[number], chunks, views)
+
+        written = self._fill(chunks, each) if self._fill else (each(write, [file.pieces for file in files]), 0)
+        self._files, self._cloned_bytes = written
+        sizes: collections.Counter[tuple[str, int | None]] = collections.Counter()
+        for piece in (piece for file in self._files for piece in file.pieces):
+            sizes[piece.key, piece.chunk] += piece.size
+        return finished([WriteResult(one.index, sizes[one.index.fqn, one.index.index], None) for one in plan.items])
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        receipt = msgspec.structs.replace(self._receipt, files=self._files)
+        report = write_receipt(self._folder, receipt, sum(result.size_in_bytes for result in results[0]))
+        self._report = report._replace(cloned_bytes=self._cloned_bytes)
+
+    def _each_file(
+        self, tensors: Sequence[Any], function: Callable[[int, Sequence[PieceBytes]], Any], files: Sequence[Packed]
+    ) -> list[Any]:
         live = {index: one for index, one in enumerate(tensors) if isinstance(one, torch.Tensor)}
         on_devices = {index for index, one in live.items() if not one.is_cpu}
-        room = max((sum(one.size for one in file.pieces if one.index in on_devices) for file in files), default=0)
+        room = max((sum(one.size for one in file if one.index in on_devices) for file in files), default=0)
 
-        def write(file: FilePlan) -> ShardFile:
-            ranges = [ByteRange(live[index], *run) for index, *run in file.pieces if index in live]
+        def call(number: int) -> Any:
+            pieces = files[number]
+            ranges = [ByteRange(live[index], *run) for index, *run in pieces if index in live]
             with self._buffers.fetched(ranges, room) as fetched:
                 rest = iter(fetched)
-                views: list[PieceBytes] = [
-                    next(rest) if index in live else tensors[index].part(*run) for index, *run in file.pieces
-                ]
-                return write_shard(folder, file, chunks, views)
+                views = [next(rest) if index in live else tensors[index].part(*run) for index, *run in pieces]
+                return function(number, views)
 
-        workers = folder.writers
+        workers = self._folder.writers
         if any(one.is_cpu and not one.is_contiguous() for one in live.values()):
             workers = min(workers, _WRITERS_THAT_COPY)
         if room:
             workers = min(workers, _WRITERS_FROM_DEVICES, self._buffers.affordable(room))
-        sizes = [0] * len(chunks)
-        holders: list[list[ShardFile]] = [[] for _ in chunks]
-        for file, written in zip(files, folder.runtime.map(write, files, workers), strict=True):
-            for planned, piece in zip(file.pieces, written.pieces, strict=True):
-                sizes[planned.index] += piece.size
-                holders[planned.index].append(written)
-        results = zip(plan.items, sizes, holders, strict=True)
-        return finished([WriteResult(item.index, size, its_files) for item, size, its_files in results])
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        written = {file.name: file for result in results[0] for file in result.storage_data}
-        receipt = msgspec.structs.replace(self._receipt, files=[written[file.name] for file in self._packing.files])
-        self._report = write_receipt(self._folder, receipt, sum(result.size_in_bytes for result in results[0]))
+        return self._folder.runtime.map(call, range(len(files)), workers)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass

@@ -74,6 +74,7 @@ class Summary(msgspec.Struct, frozen=True):
     best_value: float | None = None
     best_folder: str | None = None
     ancestry: Ancestry | None = None
+    cloned: Count | None = None  # how many of its bytes an incremental save did not write
 
     @property
     def id(self) -> CheckpointId:
@@ -82,6 +83,10 @@ class Summary(msgspec.Struct, frozen=True):
     @property
     def job(self) -> str:
         return job_tag(self.job_id)
+
+    @property
+    def written(self) -> int:
+        return self.bytes - (self.cloned or 0)
 
     @property
     def metrics(self) -> dict[str, Metric]:

@@ -33,12 +33,13 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
     digests: bytes  # xxh3-64 of each block, the last of which may be short
 
 
-class ShardFile(msgspec.Struct):
+class ShardFile(msgspec.Struct, omit_defaults=True):
     name: str
     size: Annotated[int, msgspec.Meta(ge=8, le=MAX_FILE_BYTES)]
     header_size: Annotated[int, msgspec.Meta(ge=8, le=MAX_HEADER_BYTES)]
     header_checksum: str
     pieces: list[Piece]
+    digest: str = ""  # 128 bits that stand for all its bytes, if the save was incremental
 
 
 class Receipt(msgspec.Struct):

@@ -16,6 +16,7 @@ from dist_ckpt.protocol.metrics import Metrics
 from dist_ckpt.protocol.settings import Settings
 from dist_ckpt.run import commit
 from dist_ckpt.run.branch import Branch
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.commit import Attempt, ShardReport
 from dist_ckpt.run.generations import note_commit
 from dist_ckpt.run.lease import Held, Lease
@@ -91,7 +92,8 @@ class Coordinator:
         generation, claim = self.claim()
         self._attempts += 1
         found = CheckpointId(generation, self._attempts, step)
-        return Attempt(found, claim.job_id, self.housekeeper.begin(found))
+        rules = CloneRules(self.settings.keep, self.housekeeper.is_hurried) if self.settings.incremental else None
+        return Attempt(found, claim.job_id, self.housekeeper.begin(found), rules)
 
     def commit(
         self, attempt: Attempt, contents: Contents, reports: Sequence[ShardReport], planned_bytes: Sequence[int]
@@ -107,7 +109,7 @@ class Coordinator:
         commit.publish(folder, manifest)
         self.branch.advance(summary)
         self._needs_generation = False
-        self.housekeeper.committed(summary)
+        self.housekeeper.committed(summary, len(manifest))
         try:
             # A successor may have chosen its starting point before this commit, so it must not be acknowledged.
             self.lease.check()
@@ -238,4 +240,5 @@ class Coordinator:
             best_value=best.value if best else None,
             best_folder=best.id.folder if best and best.id else None,
             ancestry=ancestry,
+            cloned=sum(report.cloned_bytes for report in reports) if self.settings.incremental else None,
         )

@@ -29,7 +29,7 @@ class Housekeeper:
         self._ledger, self._keep, self._lease, self._branch, self._report = Ledger(run), keep, lease, branch, report
         self._runtime = run.runtime
         self._attempt = CheckpointId(0, 0, 0)  # the newest
-        self._is_hurried = False
+        self.is_hurried = False
         self._idle, self._may_go_on = self._runtime.latch(), self._runtime.latch()
         self._idle.set()
 
@@ -37,11 +37,11 @@ class Housekeeper:
         """Returns whether the attempt should wait for `make_room`."""
         self._ledger.is_stale |= found.generation != self._attempt.generation
         self._attempt = found
-        return (self._ledger.is_stale or not self._idle.is_set()) and not self._is_hurried
+        return (self._ledger.is_stale or not self._idle.is_set()) and not self.is_hurried
 
-    def committed(self, summary: Summary) -> None:
+    def committed(self, summary: Summary, manifest_size: int) -> None:
         self.unsettled.clear()  # whatever became of earlier attempts, this one supersedes them
-        self._ledger.commit(summary)
+        self._ledger.commit(summary, manifest_size)
 
     def acknowledged(self, summary: Summary) -> None:
         self._ledger.firm.add(summary.id)
@@ -49,12 +49,12 @@ class Housekeeper:
     @contextlib.contextmanager
     def hurried(self) -> Iterator[None]:
         """A job that is being preempted waits for no deletion."""
-        self._is_hurried = True
+        self.is_hurried = True
         self._may_go_on.set()
         try:
             yield
         finally:
-            self._is_hurried = False
+            self.is_hurried = False
 
     def make_room(self) -> None:
         """Finish what an earlier job or save left undone, so that this save needs no more room than any other."""
@@ -77,7 +77,7 @@ class Housekeeper:
 
         try:
             self._idle, self._may_go_on = idle, may_go_on  # first: the next save may come before the thread runs
-            if self._is_hurried:
+            if self.is_hurried:
                 may_go_on.set()
             self._runtime.spawn(work, "retention")
         except BaseException:
@@ -98,7 +98,7 @@ class Housekeeper:
             ledger.refresh()
             self._lease.check(ledger.store)
             gone = self._retain(ledger, self._lease.generation, is_full=is_full, spare=set())
-            return is_full and (self._is_hurried or any(entry.id != self._attempt for entry in gone))
+            return is_full and (self.is_hurried or any(entry.id != self._attempt for entry in gone))
         return False
 
     def make_room_for_claim(self, generation: int) -> None:

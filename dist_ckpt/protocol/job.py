@@ -17,6 +17,7 @@ from dist_ckpt.protocol.milestone import MilestoneCall, Outcome
 from dist_ckpt.protocol.restore import Loader, Restore
 from dist_ckpt.protocol.save import Save, Shard
 from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import Which
 from dist_ckpt.storage import Store
@@ -164,7 +165,8 @@ class Job:
         if settings.backup is None:
             return None
         if group.rank != 0:
-            return FollowingBackup(settings.store, settings.backup, job_tag(job_id), group.rank, group.size)
+            rules = CloneRules.of_copy(settings.backup_keep, settings.keep.every)
+            return FollowingBackup(settings.store, settings.backup, rules, job_tag(job_id), group.rank, group.size)
         # Its thread has runs of its own.
         run, tier = Tier(Run(settings.store), settings.keep), Tier(Run(settings.backup), settings.backup_keep)
         return LeadingBackup(run, tier, coordinator.lease, coordinator.branch, self._report, group.size)

@@ -62,7 +62,7 @@ class Shard(ABC):
 
     @abstractmethod
     def let_go(self) -> None:
-        """The save is over, and what was taken is not needed again."""
+        """The save is acknowledged, and what was taken is not needed again."""
 
     @abstractmethod
     def release(self) -> None:
@@ -127,7 +127,7 @@ class Save:
             if self.attempt.needs_room:
                 group.on_leader(housekeeper.make_room)
             reports = group.gather(self._write, slow=True)  # no manifest before every shard is durable
-            size = group.on_leader(self._commit, reports)
+            sizes = group.on_leader(self._commit, reports)
         except RankLostError:
             raise
         except CheckpointError as error:
@@ -136,7 +136,7 @@ class Save:
             raise
         if group.rank != 0:
             self.is_committed = True
-            self._announce("committed", size)
+            self._announce("committed", *sizes)
         return True
 
     def _write(self) -> ShardReport:
@@ -149,14 +149,16 @@ class Save:
         if self._failure is not None:
             raise self._failure
 
-    def _commit(self, reports: list[ShardReport]) -> int:
+    def _commit(self, reports: list[ShardReport]) -> tuple[int, int, int]:
+        """Returns the checkpoint's bytes, and how many of them were written and cloned."""
         contents = self._shard.contents(self._division, reports)
         summary = self._coordinator.commit(self.attempt, contents, reports, self._division.planned_bytes)
         self.is_committed = True
-        self._announce("committed", summary.bytes)
+        sizes = summary.bytes, summary.written, summary.cloned or 0
+        self._announce("committed", *sizes)
         self._coordinator.housekeeper.tidy()
-        return summary.bytes
+        return sizes
 
-    def _announce(self, kind: Any, size: int) -> None:
+    def _announce(self, kind: Any, size: int, written: int = 0, cloned: int = 0) -> None:
         seconds = self._runtime.monotonic() - self._started
-        self._report(Event(kind, self.attempt.id.step, self.folder.url, size, seconds))
+        self._report(Event(kind, self.attempt.id.step, self.folder.url, size, seconds, "", written, cloned))

@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     storage_options: Mapping[str, Any] | None = None
     handoff: Handoff | None = None
     provenance: Callable[[], Provenance] = current_provenance
+    incremental: bool = False
 
     @staticmethod
     def checked(options: Mapping[str, Any]) -> Settings:
@@ -35,6 +36,8 @@ class Settings(NamedTuple):
         best, timeout, wait = options["best"], options["timeout"], options["backup_timeout"]
         if not (best is None or isinstance(best, Best)):
             raise UsageError(f'best must be a dist_ckpt.Best, such as Best("val_loss", "min"), not {best!r}.')
+        if not isinstance(options["incremental"], bool):
+            raise UsageError(f"incremental must be True or False, not {options['incremental']!r}.")
         for_run, for_backup = options["storage_options"], options["backup_storage_options"]
         store = open_store(options["location"], for_run, timeout * _STORAGE_SHARE_OF_TIMEOUT)
         backup, backup_keep = None, Keep()
@@ -54,6 +57,7 @@ class Settings(NamedTuple):
             backup_timeout=timeout if wait is None else require_seconds("backup_timeout", wait),
             storage_options=for_run,
             handoff=Handoff.from_environment(),
+            incremental=options["incremental"],
         )
 
     @property

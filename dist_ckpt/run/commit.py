@@ -10,6 +10,7 @@ from dist_ckpt.format.document import checksum, seal
 from dist_ckpt.format.names import MANIFEST, CheckpointId, receipt_name
 from dist_ckpt.format.receipt import Receipt
 from dist_ckpt.format.tree import Tree
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.storage import Store
 
 _VISIBILITY_PAUSES = (0.05, 0.25, 1.0, 2.0)  # network filesystems cache listings
@@ -23,6 +24,7 @@ class ShardReport(NamedTuple):
     files: dict[str, int]  # with the receipt
     data_bytes: int
     values: dict[str, Tree]  # those that this rank contributes to the manifest
+    cloned_bytes: int = 0
 
 
 class Attempt(NamedTuple):
@@ -31,6 +33,7 @@ class Attempt(NamedTuple):
     id: CheckpointId
     job_id: str
     needs_room: bool = False  # whether what an earlier job or save left behind must be deleted first
+    clone_rules: CloneRules | None = None  # if the save is incremental
 
     def receipt(self, rank: int) -> Receipt:
         """The receipt of a rank that has written nothing yet."""

@@ -79,6 +79,7 @@ def delete_entry(ledger: Ledger, entry: Entry, *, is_full: bool = False) -> int 
         if MANIFEST in sizes:  # committed since the listing
             ledger.reread(found)
             return None
+        shared = {name for name, link in folder.links().items() if link.names > 1}
         if sizes:
             _sync_unless_gone(folder)
             folder.delete_many(list(sizes))
@@ -86,7 +87,7 @@ def delete_entry(ledger: Ledger, entry: Entry, *, is_full: bool = False) -> int 
                 folder.delete(MANIFEST)  # a fenced job may have published it just now, over files that are gone
         store.remove_folder(found.folder)
     ledger.drop(found)
-    return sum(sizes.values()) if sizes else None
+    return entry.manifest_size + sum(size for name, size in sizes.items() if name not in shared) if sizes else None
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ class Entry:
     error: CheckpointError | None = None
     claim: Claim | None = None  # its generation's, which stands in for a manifest that cannot be read
     is_stray: bool = False  # it holds only files of the user's
+    manifest_size: int = 0
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> Entry:
@@ -67,11 +68,11 @@ def read_entry(run: Store, found: CheckpointId) -> Entry:
     folder = run.child(found.folder)
     try:
         with contextlib.suppress(MissingFileError):
-            return Entry(found, folder, read_twice(_read_summary, folder, found, absent=False))
+            return read_twice(_read_commit, folder, found, absent=False)
         names = folder.names()
         if MANIFEST not in names:
             return Entry(found, folder, is_stray=bool(names) and not any(map(is_own_file, names)))
-        return Entry(found, folder, read_twice(_read_summary, folder, found))
+        return read_twice(_read_commit, folder, found)
     except (CorruptCheckpointError, FormatVersionError, StepMismatchError, StorageError) as error:
         if isinstance(error, StorageError) and is_deleted(folder):
             return Entry(found, folder)
@@ -82,7 +83,7 @@ def read_entry(run: Store, found: CheckpointId) -> Entry:
         return Entry(found, folder, error=failure, claim=claim)
 
 
-def _read_summary(folder: Store, found: CheckpointId) -> Summary:
+def _read_commit(folder: Store, found: CheckpointId) -> Entry:
     data = folder.read(MANIFEST, MAX_DOCUMENT_BYTES)
     summary = parse_summary(data, folder.url_of(MANIFEST))
     if summary.id != found:
@@ -91,7 +92,7 @@ def _read_summary(folder: Store, found: CheckpointId) -> Summary:
             f"The folder {folder.url} holds step {summary.step} and should be named {summary.id.folder}. "
             "Rename it back, or move it out of the run and load it by its path."
         )
-    return summary
+    return Entry(found, folder, summary, manifest_size=len(data))
 
 
 def is_deleted(folder: Store) -> bool:

@@ -39,8 +39,8 @@ class Ledger:
     def begin(self, found: CheckpointId) -> None:
         self._entries.setdefault(found, Entry(found, self.store.child(found.folder)))
 
-    def commit(self, summary: Summary) -> None:
-        self._entries[summary.id] = self.run.remember(summary)
+    def commit(self, summary: Summary, manifest_size: int = 0) -> None:
+        self._entries[summary.id] = self.run.remember(summary, manifest_size)
 
     def reread(self, found: CheckpointId) -> Entry:
         self.drop(found)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import collections
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from dist_ckpt.errors import CorruptCheckpointError, FormatVersionError, MissingFileError, StepMismatchError, UsageError
@@ -27,11 +28,11 @@ def prune(run: Run, keep: Keep, meter: Meter, *, dry_run: bool = False) -> Itera
     if run.is_one_checkpoint():
         raise UsageError(f"{run.url} is one checkpoint, and only a run can be pruned. Give the run's folder.")
     run.require_written()
-    ledger = Ledger(run)
+    ledger, unlinked = Ledger(run), collections.Counter[Hashable]()
     for entry, reasons in _choose(ledger, keep, meter, dry_run):
         if reasons:
             yield Ruling(entry, reasons)
-        elif (freed := _size_of(entry) if dry_run else delete_entry(ledger, entry)) is not None:
+        elif (freed := _would_free(entry, unlinked) if dry_run else delete_entry(ledger, entry)) is not None:
             yield Pruned(entry, freed)
         elif not dry_run and entry.id in ledger.view().ids:  # the last look before the deletion spared it
             yield Ruling(entry, (Reason.CHANGED,))
@@ -87,5 +88,11 @@ def _with_marks(ruling: Ruling, marks: pins.Marks) -> Ruling:
     return Ruling(entry, (*reasons, Reason.PINNED if entry.id in marks.pinned else Reason.BEING_COPIED))
 
 
-def _size_of(entry: Entry) -> int | None:
-    return sum(size for name, size in entry.folder.sizes().items() if is_own_file(name)) or None
+def _would_free(entry: Entry, unlinked: collections.Counter[Hashable]) -> int | None:
+    """A shared file's bytes are freed with its last name. `unlinked` counts the names that would be gone by now."""
+    sizes = {name: size for name, size in entry.folder.sizes().items() if is_own_file(name)}
+    for name, link in entry.folder.links().items():
+        unlinked[link.identity] += 1
+        if name in sizes and unlinked[link.identity] < link.names:
+            sizes[name] = 0
+    return sum(sizes.values()) if sizes else None

@@ -57,8 +57,9 @@ class Run:
             self._known[found] = entry
         return entry
 
-    def remember(self, summary: Summary) -> Entry:
-        entry = self._known[summary.id] = Entry(summary.id, self.store.child(summary.id.folder), summary)
+    def remember(self, summary: Summary, manifest_size: int) -> Entry:
+        folder = self.store.child(summary.id.folder)
+        entry = self._known[summary.id] = Entry(summary.id, folder, summary, manifest_size=manifest_size)
         return entry
 
     def forget(self, found: CheckpointId) -> None:

@@ -66,6 +66,7 @@ class Capture:
         self.objects: dict[str, ObjectEntry] = {}
         self.tensors: dict[str, LiveTensor] = {}
         self.values: dict[str, LiveValue] = {}
+        self.frozen: set[str] = set()  # the keys of parameters that take no gradient
         self.private = False  # while a PerRank object is being captured
         self.inner_tensors: dict[str, dict[str, torch.Tensor]] = {}  # of each subclass
         self.survey = Survey()
@@ -76,6 +77,8 @@ class Capture:
         first = self._add(key, tensor, role, may_alias)
         if first == key:
             self.survey.add(key, tensor)
+            if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+                self.frozen.add(key)
         return first
 
     def _add(self, key: str, tensor: torch.Tensor, role: Role, may_alias: bool) -> str:

@@ -10,8 +10,8 @@ import posixpath
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from dist_ckpt import threads
 from dist_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingFileError, StorageError
@@ -24,6 +24,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _bounding = threading.local()
+
+
+class Link(NamedTuple):
+    """One name of a file on a disk."""
+
+    identity: Hashable  # equal for all its names
+    names: int  # how many it has, anywhere
+    size: int
 
 
 class Store(ABC):
@@ -122,6 +130,17 @@ class Store(ABC):
         """For a file that is not empty, and may be too large to hold in memory. A local folder has no use for it."""
         raise self._failed("write", path, "this store takes no uploads in parts")
 
+    def clone(self, origin: str, path: str) -> None:
+        """Like `write`, with the bytes of another file here, which do not pass through this process.
+
+        Whatever later happens to either name leaves the other as it is, but damage to a disk may hit both.
+        """
+        raise self._failed("clone", origin, "this store has no links and no server-side copy")
+
+    def links(self, path: str = "") -> dict[str, Link]:
+        """The files directly in a folder, if this is a store on which a clone shares its bytes. Otherwise none."""
+        return {}
+
     def delete_many(self, paths: Sequence[str]) -> None:
         """In any order, and with as few requests as the store allows."""
         self.runtime.map(self.delete, paths, self.writers)
@@ -214,7 +233,7 @@ class Store(ABC):
             except CheckpointError:
                 raise
             except FileNotFoundError as error:
-                kind = MissingFileError if verb == "read" else StorageError
+                kind = MissingFileError if verb in ("read", "clone") else StorageError
                 raise kind(f"Cannot {verb} {self.url_of(path)}: it or its folder does not exist.") from error
             except Exception as error:
                 seconds = time.monotonic() - started

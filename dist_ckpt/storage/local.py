@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from dist_ckpt.errors import StorageError
 from dist_ckpt.storage import file_calls, file_io, mount_errors, mounts
-from dist_ckpt.storage.base import Store, list_twice
+from dist_ckpt.storage.base import Link, Store, list_twice
 from dist_ckpt.storage.buffers import MIB, BufferPool
 from dist_ckpt.storage.open_files import OpenFiles
 from dist_ckpt.storage.replay import Replay
@@ -72,10 +72,14 @@ class LocalStore(Store):
         return self._bounded("list", path, lambda: _names(self._full(path)))
 
     def sizes(self, path: str = "") -> dict[str, int]:
-        def call() -> dict[str, int]:
+        return {name: link.size for name, link in self.links(path).items()}
+
+    def links(self, path: str = "") -> dict[str, Link]:
+        def call() -> dict[str, Link]:
             folder = self._full(path)
             found = {name: file_calls.status(os.path.join(folder, name)) for name in _names(folder)}
-            return {name: one.st_size for name, one in found.items() if one and stat.S_ISREG(one.st_mode)}
+            files = {name: one for name, one in found.items() if one and stat.S_ISREG(one.st_mode)}
+            return {name: Link((one.st_dev, one.st_ino), one.st_nlink, one.st_size) for name, one in files.items()}
 
         return self._bounded("list", path, call)
 
@@ -128,6 +132,17 @@ class LocalStore(Store):
                             raise
 
         self._bounded("write", path, call)
+
+    def clone(self, origin: str, path: str) -> None:
+        """A hard link. No file is ever changed in place, so that is as good as a copy."""
+
+        def call() -> None:
+            self.prepare(path)
+            with self._spare_name(path) as temporary:
+                os.link(self._full(origin), temporary)
+                os.replace(temporary, self._full(path))
+
+        self._bounded("clone", origin, call)
 
     def move(self, source: str, path: str) -> None:
         """Rename a file that nobody else moves or deletes."""

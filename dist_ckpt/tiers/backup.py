@@ -15,6 +15,7 @@ from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.run import pins
 from dist_ckpt.run.branch import Branch
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.lease import Lease
 from dist_ckpt.run.run import Run
 from dist_ckpt.sources.checkpoint import Checkpoint
@@ -164,8 +165,9 @@ class LeadingBackup(Backup):
 
 
 class FollowingBackup(Backup):
-    def __init__(self, run: Store, target: Store, job: str, rank: int, size: int) -> None:
+    def __init__(self, run: Store, target: Store, rules: CloneRules, job: str, rank: int, size: int) -> None:
         super().__init__(run)
+        self._rules = rules
         self._run, self._target, self._job, self._rank, self._size = run, Run(target), job, rank, size
         self._pending: set[CheckpointId] = set()
         self._newest: CheckpointId | None = None
@@ -203,4 +205,4 @@ class FollowingBackup(Backup):
         checkpoint = Checkpoint(self._run.child(found.folder))
         ranks = range(self._rank, checkpoint.summary.world_size, self._size)
         folder = self._target.store.child(found.folder)
-        copying.copy_ranks(checkpoint, folder, ranks, cancelled=lambda: self._is_stopped)
+        copying.copy_ranks(checkpoint, folder, ranks, self._rules, cancelled=lambda: self._is_stopped)

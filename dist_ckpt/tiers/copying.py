@@ -10,10 +10,12 @@ from dist_ckpt.events import Progress
 from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file, receipt_name
 from dist_ckpt.format.receipt import ShardFile
 from dist_ckpt.run import commit, pins
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.entry import read_entry
 from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.sources.verify import buffers_for, read_and_check
 from dist_ckpt.storage import Store
+from dist_ckpt.tiers.neighbours import Neighbours
 
 
 @contextlib.contextmanager
@@ -33,17 +35,18 @@ def copy_ranks(
     checkpoint: Checkpoint,
     folder: Store,
     ranks: Iterable[int],
+    rules: CloneRules,
     *,
     workers: int = 2,
     progress: Progress | None = None,
     cancelled: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Copy these ranks' files, then their receipts. Returns the bytes written; sound files are not sent again."""
+    """Copy these ranks' files, then their receipts. Returns the bytes put there; sound files are not sent again."""
     ranks = list(ranks)
     checkpoint.fetch_receipts(ranks)
     present = folder.sizes()
     files = [(rank, file) for rank in ranks for file in checkpoint.receipt(rank).files]
-    buffers = buffers_for(files)
+    buffers, neighbours = buffers_for(files), Neighbours(folder, checkpoint.summary.id, rules)
 
     def copy_file(item: tuple[int, ShardFile]) -> int:
         rank, file = item
@@ -53,11 +56,7 @@ def copy_ranks(
             data = buffer[: file.size]
             needed = present.get(file.name) != file.size or read_and_check(folder, rank, file, data) is not None
             if needed:
-                if damage := read_and_check(checkpoint.folder, rank, file, data):
-                    raise CorruptCheckpointError(str(damage))
-                folder.write(file.name, [data], file.size)
-                if damage := read_and_check(folder, rank, file, data):
-                    raise StorageError(f"The copy did not arrive whole: {damage}")
+                place_file(folder, rank, file, data, neighbours, (checkpoint.folder, file))
         if progress:
             progress(file.size)
         return file.size if needed else 0
@@ -75,6 +74,19 @@ def copy_ranks(
     if files:
         folder.sync()  # also what an earlier copy left, which may have been killed before this
     return written + sum(folder.runtime.map(copy_receipt, ranks, workers))
+
+
+def place_file(
+    folder: Store, rank: int, file: ShardFile, data: memoryview, neighbours: Neighbours, source: tuple[Store, ShardFile]
+) -> None:
+    """Clone a file into the folder or else copy it from `source`, through `data`. Either way it is read back."""
+    if neighbours.clone(rank, file) and read_and_check(folder, rank, file, data) is None:
+        return
+    if damage := read_and_check(source[0], rank, source[1], data):
+        raise CorruptCheckpointError(str(damage))
+    folder.write(file.name, [data], file.size)
+    if damage := read_and_check(folder, rank, file, data):
+        raise StorageError(f"The copy did not arrive whole: {damage}")
 
 
 def unfinished_ranks(checkpoint: Checkpoint, visible: dict[str, int]) -> list[int]:

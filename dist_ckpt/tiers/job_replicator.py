@@ -132,11 +132,11 @@ class JobReplicator(Replicator):
             runtime.monotonic(),
             [rank for rank in range(checkpoint.summary.world_size) if rank not in helped],
         )
-        copying.copy_ranks(checkpoint, folder, own, cancelled=self._is_stopped)
+        copying.copy_ranks(checkpoint, folder, own, self.clone_rules, cancelled=self._is_stopped)
         if helped:
             self._await_others(checkpoint, folder, max(_PATIENCE, 2 * (runtime.monotonic() - started)))
             if late := copying.unvouched_ranks(checkpoint, folder, sorted(helped)):
-                copying.copy_ranks(checkpoint, folder, late, cancelled=self._is_stopped)
+                copying.copy_ranks(checkpoint, folder, late, self.clone_rules, cancelled=self._is_stopped)
         return checkpoint.summary.bytes
 
     def _await_others(self, checkpoint: Checkpoint, folder: Store, patience: float) -> None:

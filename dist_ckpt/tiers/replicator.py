@@ -19,6 +19,7 @@ from dist_ckpt.events import Event, log
 from dist_ckpt.format.claim import Claim
 from dist_ckpt.format.names import PINS, CheckpointId
 from dist_ckpt.run import pins
+from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.entry import Entry, is_deleted
 from dist_ckpt.run.generations import note_commit, stake
 from dist_ckpt.run.ledger import Ledger
@@ -46,6 +47,10 @@ class Replicator(ABC):
         self._milestones: set[str] = set()
         self._blocked: set[CheckpointId] = set()  # whose folders at the target hold another history's checkpoints
         self.source_every: int | None = None  # the source's `keep_every`, if it is known
+
+    @property
+    def clone_rules(self) -> CloneRules:
+        return CloneRules.of_copy(self.keep, self.source_every)
 
     def compare(self, ours: RunView, theirs: RunView) -> bool:
         """Whether the source's history leads. False if the target's does, and `DivergedError` if neither."""
@@ -97,7 +102,7 @@ class Replicator(ABC):
             self._check_target(checkpoint)
             self.tidy(summary.id, is_full=True)
             size = self._fill_and_publish(checkpoint, run)
-        target.commit(summary)
+        target.commit(summary, len(checkpoint.manifest_bytes))
         target.firm.add(summary.id)
         if summary.id in self._pinned:
             target.store.put(f"{PINS}/{summary.id.folder}", b"")

@@ -22,6 +22,7 @@ from dist_ckpt.sources.checkpoint import Checkpoint
 from dist_ckpt.storage import Store
 from dist_ckpt.storage.local import final_name
 from dist_ckpt.tiers import copying
+from dist_ckpt.tiers.mending import mend_links
 from dist_ckpt.tiers.replicator import Replicator
 from dist_ckpt.tiers.tier import Tier
 
@@ -46,6 +47,7 @@ class CopyCommand(Replicator):
         super().__init__(source, Tier(target, keep), report, recheck=recheck)
         self._meter, self._workers = meter, workers
         self._may_delete = False
+        self._mended: set[CheckpointId] = set()
 
     def copy_once(self, which: Which | None = None) -> None:
         """Copy one checkpoint, or by default all that the source has now."""
@@ -53,6 +55,7 @@ class CopyCommand(Replicator):
         if which is not None or run.is_one_checkpoint():
             with_checkpoint(run, "latest" if which is None else which, self._copy_chosen)
             self.tidy()
+            self._mend_links()
             return
         for _ in range(MAX_LISTINGS):
             # A job that saves faster than this copies must not keep it going for ever: newer commits are left.
@@ -60,6 +63,7 @@ class CopyCommand(Replicator):
                 raise run.no_checkpoint()
             if self.catch_up():
                 self.copy_milestones()
+                self._mend_links()
                 return
         raise run.outrun()
 
@@ -110,6 +114,12 @@ class CopyCommand(Replicator):
             self._refresh()
             is_done = self.catch_up(functools.partial(lambda deadline: clock() > deadline, clock() + interval))
             self.copy_milestones()
+        self._mend_links()
+
+    def _mend_links(self) -> None:
+        """Damage to a shared file is also in checkpoints that only the target still has."""
+        if self._recheck:
+            mend_links(self.target, self.clone_rules, self._mended, self._report)
 
     def _copy_chosen(self, checkpoint: Checkpoint) -> None:
         summary, theirs = checkpoint.summary, self.target.refresh()
@@ -139,4 +149,6 @@ class CopyCommand(Replicator):
             folder.delete_many(unfinished)  # of a copy that was killed
         with self._meter(f"Copying step {summary.step}", summary.bytes) as progress:
             ranks = range(summary.world_size)
-            return copying.copy_ranks(checkpoint, folder, ranks, workers=self._workers, progress=progress)
+            return copying.copy_ranks(
+                checkpoint, folder, ranks, self.clone_rules, workers=self._workers, progress=progress
+            )

@@ -16,6 +16,7 @@ from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import Tree
 from dist_ckpt.protocol.save import Division, Shard
 from dist_ckpt.run.commit import Attempt, ShardReport
+from dist_ckpt.run.incremental import IncrementalFiles
 from dist_ckpt.state.capture import Capture
 from dist_ckpt.state.copying import synchronize
 from dist_ckpt.state.live import LiveState
@@ -41,12 +42,14 @@ class _Taken(NamedTuple):
     own_tensors: dict[str, tuple[str, Shape]]
     own_values: dict[str, Tree]
     shared_values: dict[str, Tree]
+    frozen: set[str]
 
 
 class LiveShard(Shard):
     def __init__(self, state: Mapping[str, Any], rank: int, snapshot: Snapshot) -> None:
         self._state, self._rank, self._snapshot = state, rank, snapshot
         self._writer = ShardWriter(snapshot.buffers)
+        self._incremental = IncrementalFiles(rank)
         self._capture = Capture()
         self._plan: WritePlan  # on the leader
         self._assignment: Assignment
@@ -108,7 +111,8 @@ class LiveShard(Shard):
                 rank,
                 sum(tensor.nbytes for tensor in tensors) >> 20,
             )
-        self._taken = _Taken(chunks, tensors if copies is None else copies, own_tensors, own_values, shared_values)
+        data = tensors if copies is None else copies
+        self._taken = _Taken(chunks, data, own_tensors, own_values, shared_values, capture.frozen)
 
     def write(self, folder: Store, attempt: Attempt) -> ShardReport:
         taken = self._taken
@@ -116,12 +120,16 @@ class LiveShard(Shard):
         receipt = msgspec.structs.replace(
             attempt.receipt(self._rank), tensors=taken.own_tensors, values=taken.own_values
         )
-        return self._writer.write(folder, receipt, taken.chunks, taken.tensors)._replace(values=taken.shared_values)
+        rules = attempt.clone_rules
+        fill = rules and functools.partial(self._incremental.write, folder, attempt.id, rules, taken.frozen)
+        report = self._writer.write(folder, receipt, taken.chunks, taken.tensors, fill)
+        return report._replace(values=taken.shared_values)
 
     def contents(self, division: Division, reports: Sequence[ShardReport]) -> Contents:
         return self._plan.contents(division, [report.values for report in reports])
 
     def let_go(self) -> None:
+        self._incremental.acknowledge()
         self._taken = None
 
     def release(self) -> None:

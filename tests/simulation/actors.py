@@ -140,7 +140,8 @@ class Trainer(Actor):
         return super().may_fail_with(error)
 
     def work(self, rank, process):
-        config, state, size = self.world.config, State(), len(self.processes)
+        config, size = self.world.config, len(self.processes)
+        state = State(3 if config.incremental else 1)
         settings = Settings(
             self.store(process, self.disk),
             config.keep_at(self.disk),
@@ -150,6 +151,7 @@ class Trainer(Actor):
             backup_keep=config.backup_keep,
             backup_timeout=30.0,
             provenance=Provenance,
+            incremental=config.incremental,
         )
         groups = [MemoryGroup(network, process, rank) for network in self._networks]
         try:

@@ -1,9 +1,9 @@
 """A store that misbehaves. A seed turns some kinds of fault on, and decides at each call whether one fires."""
 
 from dist_ckpt.errors import StorageError
-from tests.simulation.store import MemoryStore
+from tests.simulation.store import Inode, MemoryStore
 
-CHANGES = ("write", "create", "delete")
+CHANGES = ("write", "create", "delete", "clone")
 # Each kind, and the calls that it can hit.
 KINDS = {
     "kill": (*CHANGES, "flush", "read", "list"),
@@ -14,7 +14,7 @@ KINDS = {
     "lost reply": CHANGES,
     "late write": CHANGES,
     "power loss": (*CHANGES, "flush"),
-    "full": ("write", "create"),
+    "full": ("write", "create", "clone"),
     "short read": ("read",),
     "false not found": ("read",),
     "flipped read": ("read",),
@@ -33,6 +33,15 @@ class FaultyStore(MemoryStore):
         super().__init__(disk, f"{disk.name}/run")
         self.world, self.runtime, self._losses = world, process, disk.losses
 
+    def clone(self, origin, path):
+        if not self.disk.can_clone:
+            raise StorageError(f"Cannot clone {origin}: Operation not permitted.")
+        super().clone(origin, path)
+
+    def links(self, path=""):
+        """Without clones they tell nothing, and the call would shift every later draw of a seed."""
+        return super().links(path) if self.world.config.incremental else {}
+
     def _call(self, verb, path, effect):
         world, process, disk = self.world, self.runtime, self.disk
         kernel = world.kernel
@@ -44,7 +53,7 @@ class FaultyStore(MemoryStore):
             self._fail("the outage goes on", verb, path)
         result = effect()
         if world.trace is not None:
-            world.note(process, verb, path, result if verb in ("list", "create") else "" if result else "-")
+            world.note(process, verb, path, result if verb in ("list", "create", "clone") else "" if result else "-")
         return result
 
     def _change(self, path, data):
@@ -56,6 +65,9 @@ class FaultyStore(MemoryStore):
         if data is not None and world.is_flipping:
             data = flip(data, world.kernel.rng)
         before = disk.get(path)
+        if isinstance(data, Inode):
+            world.clones += 1
+            world.model.cloned(self.runtime.actor, disk, path, data)
         disk.set(path, data)
         if data is None and before:
             disk.full_until = 0.0

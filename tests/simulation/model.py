@@ -45,6 +45,7 @@ class Model:
         self._vouched = set()  # (disk, saved) that a user was told about
         self._landed = set()  # (disk, saved) whose manifests were written
         self._rotten = set()  # (disk, saved) that were damaged from outside
+        self._sound = {}  # what each damaged file held before
 
     def violation(self, text):
         self._world.note(None, "VIOLATION", text)
@@ -84,7 +85,7 @@ class Model:
         if data is not None and rest != [MANIFEST]:
             saved = actor.attempts_in(disk).get(folder)
             if saved:
-                saved.files[rest[0]] = data
+                saved.files[rest[0]] = self._sound.get(data, data)
             elif is_flipped and before is not None:  # over what another copier has verified, or is about to
                 for saved in [saved for saved in self.saves.values() if saved.folder == folder]:
                     self.rot(disk, saved)
@@ -154,6 +155,42 @@ class Model:
         self.floors.pop(disk, None)
         self.pinned = [pin for pin in self.pinned if pin != (disk, saved)]
 
+    def rot_file(self, disk, before, damaged):
+        self._sound[damaged] = self._sound.get(before, before)
+        hit = {path.rpartition("/")[2] for path, files in disk.folders.items() if damaged in files.values()}
+        for saved in self.saves.values():
+            if saved.folder in hit and self._sound[damaged] in (*saved.files.values(), saved.manifest):
+                self.rot(disk, saved)
+
+    def cloned(self, actor, disk, path, data):
+        """A job reads back only some of its clones, and a copier all."""
+        folder = path.split("/")[2]
+        saved = actor.attempts_in(disk).get(folder)
+        if saved and not any(
+            other.is_acknowledged
+            and other.order[0] == saved.order[0]
+            and self._sound.get(data, data) in other.files.values()
+            for other in actor.attempts.values()
+        ):
+            self.violation("a file was cloned from what its generation had not committed")
+        if data in self._sound:
+            is_verified = self.committed_in(disk, folder) or disk.get(path) is not None  # and this clone came late
+            for other in (
+                [saved] if saved else [one for one in self.saves.values() if one.folder == folder and is_verified]
+            ):
+                self.rot(disk, other)
+
+    def check_sharing(self, disk):
+        """One bad file must leave one of the newest two steps whole, and all of a `keep_every` checkpoint."""
+        keep, commits = self._world.config.keep_at(disk), self.whole(disk)
+        inodes = {saved: set(map(id, disk.folders[f"{disk.name}/run/{saved.folder}"].values())) for saved in commits}
+        fallback = next((one for one in commits if one in commits[0].line and one.step != commits[0].step), None)
+        if keep.last != 1 and fallback and inodes[fallback] & inodes[commits[0]]:
+            self.violation("the newest two checkpoints share a file")
+        for saved in (one for one in commits if keep.every and one.step % keep.every == 0):
+            if any(inodes[saved] & inodes[other] for other in commits if other is not saved):
+                self.violation("a keep_every checkpoint shares a file")
+
     def forget(self, disk):
         self.floors.pop(disk, None)
         self.pinned = [pin for pin in self.pinned if pin[0] is not disk]
@@ -176,6 +213,8 @@ class Model:
         if (disk, saved) not in self._rotten and (disk not in self.floors or saved.order > self.floors[disk].order):
             self.floors[disk] = saved
         self.check_floor(disk)
+        if self._world.config.incremental:
+            self.check_sharing(disk)
 
     def restored_latest(self, saved, floors, skipped):
         """`floors` are those of the places that the restore could reach, from when it began."""

@@ -1,4 +1,4 @@
-"""What stands in for gloo and torch: a group in memory, and a state of 12 bytes that the ranks shard."""
+"""What stands in for gloo and torch: a group in memory, and tensors of 12 bytes that the ranks shard."""
 
 import collections
 import contextlib
@@ -15,9 +15,11 @@ from dist_ckpt.protocol.milestone import MilestoneWork
 from dist_ckpt.protocol.restore import Loader
 from dist_ckpt.protocol.save import Division, Shard
 from dist_ckpt.run.commit import write_receipt
+from dist_ckpt.run.incremental import IncrementalFiles
 from dist_ckpt.sources.readable import ChunkRead
 
 SIZE = 12
+KEYS = ("state", "seldom", "frozen")  # a job that is not incremental has only the first
 
 
 class Network:
@@ -103,15 +105,17 @@ class MemoryGroup(Group):
 class State:
     """It is a hash of every step so far, so no two histories are alike unless they took the same steps."""
 
-    def __init__(self):
-        self.step, self.data = 0, bytes(SIZE)
+    def __init__(self, tensors=1):
+        self.step, self.data = 0, bytes(SIZE * tensors)
 
     def train(self):
         self.step += 1
         self.stir(b"step")
+        if self.step % 5 == 0 and len(self.data) > SIZE:
+            self.data = self.data[:SIZE] * 2 + self.data[2 * SIZE :]
 
     def stir(self, salt):
-        self.data = hashlib.blake2b(self.data + salt, digest_size=SIZE).digest()
+        self.data = hashlib.blake2b(self.data + salt, digest_size=SIZE).digest() + self.data[SIZE:]
 
 
 class _Layout(NamedTuple):
@@ -121,10 +125,10 @@ class _Layout(NamedTuple):
 
 
 @functools.cache
-def _layout(size):
-    grid = Grid([list(range(0, SIZE + 1, SIZE // size))])
-    chunks = [[Chunk("state", rank, "uint8", (SIZE,), grid.box(rank))] for rank in range(size)]
-    contents = Contents(layouts=[Layout.of(grid, range(size))], tensors={"state": TensorEntry("uint8", 0)})
+def _layout(size, state_bytes):
+    grid, keys = Grid([list(range(0, SIZE + 1, SIZE // size))]), KEYS[: state_bytes // SIZE]
+    chunks = [[Chunk(key, rank, "uint8", (SIZE,), grid.box(rank)) for key in keys] for rank in range(size)]
+    contents = Contents(layouts=[Layout.of(grid, range(size))], tensors=dict.fromkeys(keys, TensorEntry("uint8", 0)))
     return _Layout(contents, chunks, [plan_files(rank, chunks[rank])[0] for rank in range(size)])
 
 
@@ -132,6 +136,7 @@ class StateShard(Shard):
     def __init__(self, state, rank, size, on_write):
         self._state, self._rank, self._size, self._on_write = state, rank, size, on_write
         self._is_planned = False
+        self._layout, self._incremental = _layout(size, len(state.data)), IncrementalFiles(rank)
 
     def capture(self):
         return self._state.data if self._is_planned else None
@@ -148,25 +153,31 @@ class StateShard(Shard):
 
     def divide(self, digests):
         assert None in digests or len(set(digests)) == 1, "the ranks have different states"
-        return None if None in digests else Division({}, {}, [], [SIZE // self._size] * self._size)
+        return None if None in digests else Division({}, {}, [], [len(self._state.data) // self._size] * self._size)
 
     def take(self, division, *, copy):
         self._taken = self._state.data
 
     def write(self, folder, attempt):
         self._on_write(attempt, self._taken)
-        layout = _layout(self._size)
-        chunks, receipt = layout.chunks[self._rank], attempt.receipt(self._rank)
+        chunks, receipt, cloned = self._layout.chunks[self._rank], attempt.receipt(self._rank), 0
         (start,), (size,) = chunks[0].box
-        data = memoryview(self._taken)[start : start + size]
-        receipt.files = [write_shard(folder, layout.files[self._rank], chunks, [data])]
-        return write_receipt(folder, receipt, size)
+        views = [memoryview(self._taken)[at : at + size] for at in range(start, len(self._taken), SIZE)]
+
+        def each(function, files):
+            return [function(number, [views[piece.index] for piece in file]) for number, file in enumerate(files)]
+
+        if attempt.clone_rules:
+            receipt.files, cloned = self._incremental.write(folder, attempt.id, attempt.clone_rules, (), chunks, each)
+        else:
+            receipt.files = [write_shard(folder, self._layout.files[self._rank], chunks, views)]
+        return write_receipt(folder, receipt, size * len(chunks))._replace(cloned_bytes=cloned)
 
     def contents(self, division, reports):
-        return _layout(self._size).contents
+        return self._layout.contents
 
     def let_go(self):
-        pass
+        self._incremental.acknowledge()
 
     def release(self):
         pass
@@ -190,12 +201,13 @@ class StateLoader(Loader):
         pass
 
     def read(self, verdict):
-        checkpoint, self._data = self._checkpoint, bytearray(SIZE)
-        stored, reads = checkpoint.tensor("state"), []
-        for chunk in range(stored.grid.count):
-            (start,), shape = stored.grid.box(chunk)
-            sink = memoryview(self._data)[start : start + shape[0]]
-            reads.append(ChunkRead.covering(stored, chunk, shape, Box.whole(shape))._replace(sink=sink))
+        checkpoint, self._data, reads = self._checkpoint, bytearray(len(self._state.data)), []
+        for at, key in zip(range(0, len(self._data), SIZE), KEYS, strict=False):
+            stored = checkpoint.tensor(key)
+            for chunk in range(stored.grid.count):
+                (start,), shape = stored.grid.box(chunk)
+                sink = memoryview(self._data)[at + start : at + start + shape[0]]
+                reads.append(ChunkRead.covering(stored, chunk, shape, Box.whole(shape))._replace(sink=sink))
         checkpoint.read(reads, range(self._rank, checkpoint.summary.world_size, self._size))
 
     def build(self):

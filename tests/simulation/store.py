@@ -1,7 +1,19 @@
 """A store in memory. It passes the contract tests of the real ones."""
 
+import collections
+
 from dist_ckpt.errors import MissingFileError, StorageError
 from dist_ckpt.storage import Store
+from dist_ckpt.storage.base import Link
+
+
+class Inode(bytes):
+    """A file's bytes. Its links are the names that hold this very object."""
+
+    def __new__(cls, data):
+        inode = super().__new__(cls, data)
+        inode.number = object()
+        return inode
 
 
 class Disk:
@@ -25,13 +37,21 @@ class Disk:
         folder, _, name = path.rpartition("/")
         before = self.get(path)
         if data is not None:
-            self._folder(folder)[name] = data
+            self._folder(folder)[name] = data if isinstance(data, Inode) else Inode(data)
         elif before is not None:
             del self.folders[folder][name]
             if not self.posix:
                 self.remove_if_empty(folder)
         if self.posix and data is not before:
             self._unsynced.setdefault(folder, {}).setdefault(name, before)
+
+    def damage(self, inode, data):
+        """Under all its names. Returns what they now hold."""
+        damaged = Inode(data)
+        damaged.number = inode.number
+        for files in (*self.folders.values(), *self._unsynced.values()):
+            files.update({name: damaged for name, one in files.items() if one is inode})
+        return damaged
 
     def sync(self, folder):
         self._unsynced.pop(folder, None)
@@ -105,6 +125,27 @@ class MemoryStore(Store):
         full, data = self._full(path), b"".join(parts)
         self._call("write", full, lambda: self._change(full, data))
 
+    def clone(self, origin, path):
+        source, full = self._full(origin), self._full(path)
+
+        def clone():
+            if (data := self.disk.get(source)) is not None:
+                self._change(full, data if self.disk.posix else Inode(data))
+            return data is not None
+
+        if not self._call("clone", full, clone):
+            raise MissingFileError(f"Cannot clone {source}: it does not exist.")
+
+    def links(self, path=""):
+        full, folders = self._full(path), self.disk.folders
+
+        def links():
+            names = collections.Counter(id(data) for files in folders.values() for data in files.values())
+            files = folders.get(full, {}).items()
+            return {name: Link(one.number, names[id(one)], len(one)) for name, one in files if one is not None}
+
+        return self._call("list", full, links) if self.disk.posix else {}
+
     def delete(self, path):
         full = self._full(path)
         self._call("delete", full, lambda: self._change(full, None))
@@ -150,7 +191,7 @@ class MemoryStore(Store):
         data = self._call("read", full, lambda: self.disk.get(full))
         if data is None:
             raise MissingFileError(f"Cannot read {full}: it does not exist.")
-        return data
+        return data[:]
 
     def _changed(self, root, deadline):  # several times faster than copy.copy
         other = object.__new__(type(self))

@@ -10,6 +10,7 @@ from greenlet import getcurrent
 from dist_ckpt.errors import CorruptCheckpointError, DivergedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import BestRule
+from dist_ckpt.run import incremental
 from dist_ckpt.run.retention import Keep
 from tests.simulation import faults
 from tests.simulation.actors import Command, Trainer
@@ -27,6 +28,7 @@ CASTS = {
 }
 COPIED = ("backed up", "copies", "two disks")
 CALLS = ("save", "save", "save", "save_async", "save_async", "milestone", "go back", "train")
+FEATURES = ("incremental",)
 # Besides the faults of single calls.
 EVENTS = ("rot", "lost disk", "backup down at the start")
 # Each schedule has one of these too, so that few pass without a fault.
@@ -47,6 +49,7 @@ class Config:
     skew: float
     pace: float  # the longest step
     gap: float  # between the starts of two actors
+    incremental: bool = False
 
     @staticmethod
     def drawn(rng):
@@ -66,17 +69,27 @@ class Config:
             gap=choose((0.1, 0.5, 2, 100)),
         )
 
+    def add(self, feature, rng):
+        """Its draws come after the others, so that a seed's plain schedule stays as it is."""
+        if feature == "incremental":
+            self.incremental, self.rate = True, self.rate / 3  # its jobs make more calls
+            self.keep = Keep(rng.choice((1, 2, 2, 3)), rng.choice((None, None, 5)))
+            self.backup_keep = rng.choice((Keep(1), Keep(2), Keep(2, 5), Keep()))
+            self.kinds += ["rot"] * (rng.random() < 0.5)
+
     def keep_at(self, disk):
         return self.backup_keep if disk.name == "backup" else self.keep
 
 
 class World:
-    def __init__(self, seed, *, trace=False):
+    def __init__(self, seed, *, trace=False, features=()):
         self.rng = random.Random(seed)
         self.kernel, self.config, self.model = Kernel(self.rng), Config.drawn(self.rng), Model(self)
+        for feature in features:
+            self.config.add(feature, self.rng)
         self.disks = {name: self._new_disk(name) for name in ("one", "two", "backup")}
         self.trace = [] if trace else None
-        self.actors, self.calls, self.faults = [], 0, []
+        self.actors, self.calls, self.clones, self.faults = [], 0, 0, []
         self.is_calm = self.is_flipping = self.has_rolled_back = False
         self._outside = Process(self.kernel, "outside")
         self._kinds = {
@@ -88,6 +101,8 @@ class World:
 
     def run(self):
         log.addFilter(self._on_log)
+        # Files this small would all be read back at every save. Now they take turns, as large ones do.
+        checked_bytes, incremental._CHECKED_BYTES = incremental._CHECKED_BYTES, 1
         try:
             self._cast()
             self.kernel.run(20_000)
@@ -100,6 +115,7 @@ class World:
             self.kernel.end()
             self.model.violations = list(dict.fromkeys(violations))
             log.removeFilter(self._on_log)
+            incremental._CHECKED_BYTES = checked_bytes
         return self
 
     def note(self, process, *words):
@@ -158,6 +174,7 @@ class World:
         disk = Disk(name, posix=kind < 0.5, versioned=kind > 0.85)
         disk.down_until = disk.full_until = 0.0
         disk.losses = 0
+        disk.can_clone = not self.config.incremental or self.rng.random() < 0.9
         return disk
 
     def _on_log(self, record):
@@ -174,6 +191,8 @@ class World:
             if rng.random() < 0.3:
                 self.later(start, functools.partial(self._befall, rng.choice(EVENTS)), "")
             self._actor(kind).start(start)
+            if config.incremental:  # damage in the middle of a job is what its clones hand on
+                self.later(start + 2 * rng.random(), functools.partial(self._befall, "rot"), "")
             start += 2 * config.gap * rng.random()
 
     def _actor(self, kind):
@@ -185,6 +204,7 @@ class World:
             source, target = (disk, backup) if kind == "copy" else (backup, disk)
             return Command(self, "backup", source, target, rng.choice((None, None, "latest")))
         script = [] if kind == "read" else rng.choices(CALLS, k=rng.randint(1, 3))
+        script += rng.choices(CALLS[:5], k=rng.randint(1, 4)) if script and self.config.incremental else []
         script += ["preempt"] * (kind != "read" and rng.random() < 0.15)
         begin = kind if kind in ("rollback", "start over") else "latest"
         has_backup = cast in ("backed up", "two disks") and kind != "train alone"
@@ -207,14 +227,16 @@ class World:
             disk.folders.clear()
             disk.remnants.clear()
             disk.losses += 1
-        elif event == "rot" and (whole := self.model.whole(disk)):
-            path = f"{disk.name}/run/{whole[0].folder}/{rng.choice([*whole[0].files, 'manifest.json'])}"
-            self.model.rot(disk, whole[0])
-            disk.set(path, faults.flip(disk.get(path), rng))
+        elif event == "rot" and (whole := self.model.whole(disk := self._disk_to_rot(disk))):
+            inode = disk.get(f"{disk.name}/run/{whole[0].folder}/{rng.choice([*whole[0].files, 'manifest.json'])}")
+            self.model.rot_file(disk, inode, disk.damage(inode, faults.flip(inode, rng)))
         else:
             return
         self.faults.append(event)
         self.note(None, f"FAULT: {event}", disk.name)
+
+    def _disk_to_rot(self, drawn):
+        return self.disks[self.rng.choice(("one", "one", drawn.name, "backup"))] if self.config.incremental else drawn
 
     def _take_backup_down(self):
         self.disks["backup"].down_until = self.kernel.now + self.rng.choice((0.05, 0.3, 3)) * self.rng.random()

@@ -26,6 +26,7 @@ from dist_ckpt.storage.uploads import Upload
 R = TypeVar("R")
 
 _KEYS_PER_DELETE = 1000
+_CLONE_RETRY_SECONDS = 2.0
 _FIRST_PAGE_SECONDS = 15.0  # a run is opened with a listing, and a silent endpoint is most likely a mistyped one
 _BUCKET = re.compile(r"[\w.-]+|[\w.-]*:(?!\d+$)[\w.-]+|arn:[\w.:/-]+")
 
@@ -92,6 +93,25 @@ class S3Store(Store):
 
     def write(self, path: str, parts: Iterable[memoryview], size: int) -> None:
         self._run("write", path, self._upload(path, list(parts)))
+
+    def clone(self, origin: str, path: str) -> None:
+        """Its tries end early, as the caller can write the file instead. botocore reports an error within a 200."""
+
+        async def request(client: Client) -> None:
+            source = {"Bucket": self._session.bucket, "Key": self._key(origin)}
+            keys = {f"CopySource{name}": value for name, value in client.options.items() if "SSECustomer" in name}
+            try:
+                await client.call("copy_object", Key=self._key(path), CopySource=source, **keys)
+            except ClientError as error:
+                if Answer.of(error).code == "NoSuchKey":
+                    raise FileNotFoundError(origin) from error
+                raise
+
+        def attempt() -> None:
+            sending = self._session.send(request, retry_denial=False)
+            network.finish(sending, self.deadline, f"no answer in {self.deadline:g} s")
+
+        self.with_deadline(_CLONE_RETRY_SECONDS)._retried("clone", origin, attempt, time.monotonic())
 
     def begin_upload(self, path: str, size: int) -> Upload:
         return MultipartUpload(self, path, size)
