@@ -12,14 +12,14 @@ import warnings
 
 import torch
 
-from benchmarks import messages, report, resources, scale, timing, warm_start
+from benchmarks import incremental, messages, report, resources, scale, timing, warm_start
 from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
 
 RACES = (
     *("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput"),
-    "safetensors",
+    *("safetensors", "incremental", "incremental_s3"),
 )
 FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list")
 PAIR = ["dist_ckpt", "DCP"]
@@ -31,13 +31,19 @@ def on_ranks(size, function, *arguments):
 
 
 def race(part, folder, names, repeats, figures):
-    if part in ("s3", "replicated_s3"):
+    if part == "incremental":
+        table, figures[part] = on_ranks(2, incremental.race, folder, repeats)[0]
+        return table
+    if part.endswith("s3"):
         if s3.SERVER != "MinIO":
             print("\nSkipped: the s3 parts need `minio` on PATH (conda-forge: minio-server).")
             return {}
         with s3.s3_server(folder):
             if part == "s3":
                 return on_ranks(2, timing.s3, "s3://bucket/bench", names, repeats)[0]
+            if part == "incremental_s3":
+                table, figures[part] = on_ranks(2, incremental.race, "s3://bucket/incremental", repeats)[0]
+                return table
             sharers = [name for name in names if name in (*PAIR, "torchsnapshot")]
             results = on_ranks(4, timing.replicated_s3, "s3://bucket/replicated", sharers, repeats)
         figures["checkpoints fetched by 4 DDP ranks together"] = round(sum(share for _, share in results), 3)

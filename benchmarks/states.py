@@ -17,7 +17,7 @@ def _block():
 
 def gpt2(layers=12, layout="fsdp", vocabulary=50257):
     """GPT-2 small's shapes with AdamW's moments: 1.5 GB with 12 layers, 0.8 GB with 4."""
-    return _with_moments(gpt2_model(layers, layout, vocabulary), seed=dist.get_rank() if layout == "fsdp" else 0)
+    return with_moments(gpt2_model(layers, layout, vocabulary), seed=dist.get_rank() if layout == "fsdp" else 0)
 
 
 def gpt2_model(layers, layout, vocabulary=50257):
@@ -35,7 +35,7 @@ def gpt2_model(layers, layout, vocabulary=50257):
 def small_tensors():
     """2,500 replicated parameters of 16 KiB, each with two moments and a step: 10,000 tensors."""
     groups = (nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(50)) for _ in range(50))
-    return _with_moments(nn.ModuleList(groups), seed=0)
+    return with_moments(nn.ModuleList(groups), seed=0)
 
 
 def local(tensor):
@@ -43,7 +43,7 @@ def local(tensor):
 
 
 @torch.no_grad()
-def _with_moments(model, seed):
+def with_moments(model, seed):
     noise = torch.rand(1 << 22, generator=torch.Generator().manual_seed(seed))
 
     def fill(tensor):
@@ -52,9 +52,10 @@ def _with_moments(model, seed):
         return tensor
 
     optimizer = torch.optim.AdamW(model.parameters())
-    for parameter in model.parameters():
-        moments = {name: fill(torch.empty_like(parameter)) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[fill(parameter)] = {"step": torch.tensor(1.0), **moments}
+    for parameter in map(fill, model.parameters()):
+        if parameter.requires_grad:
+            moments = {name: fill(torch.empty_like(parameter)) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
     return model, optimizer
 
 

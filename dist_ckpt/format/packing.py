@@ -1,16 +1,23 @@
-"""Packing for incremental saves: bytes that change and bytes that do not go into separate files."""
+"""Packing for incremental saves: bytes that change and bytes that do not go into separate files.
+
+A reader expects a chunk's pieces in order. So a file holds either whole chunks or one piece, and any set of such files
+is in order once it is sorted.
+"""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
+from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.keys import path_of
-from dist_ckpt.format.shards import FILE_BYTES, Chunk, PlannedPiece, pack
+from dist_ckpt.format.shards import FILE_BYTES, MAX_PIECES_PER_FILE, Chunk, PlannedPiece
 from dist_ckpt.storage.buffers import MIB
 
 _LARGE_BYTES = FILE_BYTES // 16
 _MAX_SMALL_FILES = 32
+_BYTES_PER_CUT = 16 * MIB  # a chunk whose changes are more scattered than this is written whole
 
 # The unit in which changes are found: one MiB of a chunk, or its remainder. It is the chunk's index and an offset.
 Segment = tuple[int, int]
@@ -45,12 +52,37 @@ def repack(
     if len(small) > _MAX_SMALL_FILES:  # each save may add one, so they are joined now and then
         kept = [file for file in kept if file not in small]
     placed = {segment for file in kept for segment in segments_of(file)}
-    groups: dict[object, list[Segment]] = collections.defaultdict(list)
-    for segment in segments_of(PlannedPiece(index, 0, chunk.size) for index, chunk in enumerate(chunks)):
-        if segment not in placed:
-            known = is_unchanged.get(segment)
-            groups[_kin(chunks[segment[0]], frozen) if known is None else known].append(segment)
-    return kept, [file for group in groups.values() for file in pack(chunks, pieces_of(chunks, group))]
+    files: list[Packed] = []
+    groups: dict[object, list[PlannedPiece]] = collections.defaultdict(list)
+    for index, chunk in enumerate(chunks):
+        whole = PlannedPiece(index, 0, chunk.size)
+        left = [segment for segment in segments_of([whole]) if segment not in placed]
+        runs = [run for _, alike in itertools.groupby(left, is_unchanged.get) for run in pieces_of(chunks, alike)]
+        if chunk.size < _LARGE_BYTES or len(runs) > 3 + chunk.size // _BYTES_PER_CUT:
+            runs = pieces_of(chunks, left)
+        if runs == [whole] and chunk.size <= FILE_BYTES:
+            is_new = left[0] not in is_unchanged
+            groups[_kin(chunk, frozen) if is_new else all(map(is_unchanged.get, left))].append(whole)
+        else:
+            files += [[piece] for run in runs for piece in _cut(run)]
+    return kept, files + [file for group in groups.values() for file in _fill(chunks, group)]
+
+
+def _cut(run: PlannedPiece) -> Iterator[PlannedPiece]:
+    end = run.start + run.size
+    return (PlannedPiece(run.index, at, min(FILE_BYTES, end - at)) for at in range(run.start, end, FILE_BYTES))
+
+
+def _fill(chunks: Sequence[Chunk], wholes: Iterable[PlannedPiece]) -> list[Packed]:
+    files: list[Packed] = []
+    room = 0
+    for piece in sorted(wholes, key=lambda piece: -ITEM_SIZES[chunks[piece.index].dtype]):  # so none needs padding
+        if piece.size > room or len(files[-1]) == MAX_PIECES_PER_FILE:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(piece)
+        room -= piece.size
+    return files
 
 
 def _kin(chunk: Chunk, frozen: Container[str]) -> object:

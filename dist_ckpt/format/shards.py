@@ -19,7 +19,7 @@ from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import KIB, MIB, round_up
 
 FILE_BYTES = 64 * MIB  # one PUT, so an interrupted upload leaves nothing behind
-_MAX_PIECES_PER_FILE = 20_000  # keeps the header within what safetensors reads
+MAX_PIECES_PER_FILE = 20_000  # keeps the header within what safetensors reads
 _HEADER_ALIGNMENT = 4 * KIB
 
 
@@ -72,26 +72,20 @@ def safetensors_header(entries: Iterable[tuple[str, str, Shape, int]], metadata:
 
 
 def plan_files(rank: int, chunks: Sequence[Chunk]) -> list[FilePlan]:
-    files = pack(chunks, [PlannedPiece(index, 0, chunk.size) for index, chunk in enumerate(chunks)])
-    return [plan_file(rank, number, chunks, pieces) for number, pieces in enumerate(files)]
-
-
-def pack(chunks: Sequence[Chunk], parts: Iterable[PlannedPiece]) -> list[list[PlannedPiece]]:
-    """Cut parts of the chunks into the pieces of files. A piece starts at a whole number of MiB, as a part must."""
     files: list[list[PlannedPiece]] = []
     room = 0
     # Wide elements first: every piece then starts on a multiple of its element size, with no padding.
-    for index, start, size in sorted(parts, key=lambda part: -ITEM_SIZES[chunks[part.index].dtype]):
-        end = start + size
-        while start < end:
-            if (room < end - start and size <= FILE_BYTES // 16) or room < min(end - start, MIB):
+    for index in sorted(range(len(chunks)), key=lambda index: -ITEM_SIZES[chunks[index].dtype]):
+        start, size = 0, chunks[index].size
+        while start < size:
+            if (room < size - start and size <= FILE_BYTES // 16) or room < min(size - start, MIB):
                 files.append([])
                 room = FILE_BYTES
-            count = end - start if end - start <= room else room // MIB * MIB
+            count = size - start if size - start <= room else room // MIB * MIB
             files[-1].append(PlannedPiece(index, start, count))
             start += count
-            room = room - count if len(files[-1]) < _MAX_PIECES_PER_FILE else 0
-    return files
+            room = room - count if len(files[-1]) < MAX_PIECES_PER_FILE else 0
+    return [plan_file(rank, number, chunks, pieces) for number, pieces in enumerate(files)]
 
 
 def plan_file(rank: int, number: int, chunks: Sequence[Chunk], pieces: list[PlannedPiece]) -> FilePlan:

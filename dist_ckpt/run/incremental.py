@@ -99,9 +99,10 @@ class IncrementalFiles:
         each(lambda number, views: _hash(to_hash[number], views, now.digests), to_hash)
         is_unchanged = {segment: now.digests.get(segment) == digest for segment, digest in last.digests.items()}
         kept, others = repack(chunks, last.packing, is_unchanged, frozen)
-        now.packing = kept + others
+        now.packing = sorted(kept + others)
 
-        stored = self._clone(folder, now, rules, len(kept))
+        firsts = {file[0] for file in kept}
+        stored = self._clone(folder, now, rules, [at for at, file in enumerate(now.packing) if file[0] in firsts])
         cloned_bytes = sum(one.file.size for one in stored.values())
         left = [number for number in range(len(now.packing)) if number not in stored]
         written = each(lambda at, views: self._write(folder, now, left[at], views), [now.packing[one] for one in left])
@@ -128,8 +129,8 @@ class IncrementalFiles:
         file.digest = xxh3_128(plan.header + now.content(pieces)[1]).hexdigest()
         return _Stored(file, _Copy(now.id.attempt))
 
-    def _clone(self, folder: Store, now: _Saved, rules: CloneRules, count: int) -> dict[int, _Stored]:
-        """Those of the first `count` files that could be cloned, by number."""
+    def _clone(self, folder: Store, now: _Saved, rules: CloneRules, unchanged: Sequence[int]) -> dict[int, _Stored]:
+        """Those of these files that could be cloned, by number."""
         found, cloner = now.id, Cloner(folder)
         earlier = [other for other in sorted(self._commits, reverse=True) if other.generation == found.generation]
         avoided = {one.copy for other in rules.rivals(found.step, earlier) for one in self._commits[other].values()}
@@ -144,7 +145,7 @@ class IncrementalFiles:
                     return made if is_cloned and _passes(_has_its_header, cloner, made) else None
             return None
 
-        numbers = range(0 if rules.stands_alone(found.step) else count)
+        numbers = () if rules.stands_alone(found.step) else unchanged
         made = zip(numbers, folder.runtime.map(clone, numbers, folder.readers), strict=True)
         clones = {number: one for number, one in made if one}
         due = [] if rules.is_hurried else _longest_unchecked(clones)

@@ -124,6 +124,8 @@ class Model:
         head, every = rest[0], self._world.config.keep_at(disk).every
         if saved not in head.knows and disk is not saved.job.disk and saved.step > head.step:
             self.violation("a checkpoint was deleted that the newest has not seen")
+        if self._rotten_after(disk, head):  # the true head is that one, whose line may have left this behind
+            return
         # Whoever began before the newest was committed may be keeping another branch's checkpoints.
         if saved not in head.line or (head.job is not actor and not actor.knows_of(head)):
             return
@@ -132,6 +134,9 @@ class Model:
             self.violation("a keep_every checkpoint was deleted")
         if saved.loss is not None and not self._rotten and not self.has_better(self.commits(disk), saved):
             self.violation("the best checkpoint was deleted")
+
+    def _rotten_after(self, disk, saved):
+        return any(where is disk and other.order > saved.order for where, other in self._rotten)
 
     @staticmethod
     def has_better(others, saved):
@@ -182,10 +187,16 @@ class Model:
 
     def check_sharing(self, disk):
         """One bad file must leave one of the newest two steps whole, and all of a `keep_every` checkpoint."""
-        keep, commits = self._world.config.keep_at(disk), self.whole(disk)
+        keep, commits = self._world.config.keep_at(disk), self.commits(disk)
         inodes = {saved: set(map(id, disk.folders[f"{disk.name}/run/{saved.folder}"].values())) for saved in commits}
-        fallback = next((one for one in commits if one in commits[0].line and one.step != commits[0].step), None)
-        if keep.last != 1 and fallback and inodes[fallback] & inodes[commits[0]]:
+        line = [
+            one for one in self.saves.values() if commits and one in commits[0].line and one.step != commits[0].step
+        ]
+        # One whose manifest has rotted was the one bad file.
+        there = [one for one in line if one in inodes or (disk, one) in self._rotten]
+        fallback = max(there, key=lambda one: one.order, default=None)
+        is_shared = fallback in inodes and inodes[fallback] & inodes[commits[0]]
+        if keep.last != 1 and is_shared and not self._rotten_after(disk, commits[0]):
             self.violation("the newest two checkpoints share a file")
         for saved in (one for one in commits if keep.every and one.step % keep.every == 0):
             if any(inodes[saved] & inodes[other] for other in commits if other is not saved):

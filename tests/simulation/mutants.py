@@ -6,6 +6,7 @@ import pkgutil
 import textwrap
 
 _COMMIT, _DELETE = "protocol.coordinator:Coordinator.commit", "run.deletion:delete_entry"
+_CLONE = "run.incremental:IncrementalFiles._clone"
 # Each has the function, a text in it, and what replaces that text.
 MUTANTS = {
     # Committing.
@@ -62,6 +63,15 @@ MUTANTS = {
         "unfinished_ranks(checkpoint, folder.sizes()) or",
         "",
     ),
+    # Cloning.
+    "two copies": ("run.cloning:CloneRules.rivals", "self.keep.last != 1", "False"),
+    "step saved twice": ("run.cloning:CloneRules.rivals", "other.step != step and ", ""),
+    "own bytes for keep_every": ("run.cloning:CloneRules.stands_alone", "self.keep.every and", "False and"),
+    "clones of this generation": (_CLONE, "other.generation == found.generation", "True"),
+    "header of a clone": (_CLONE, "_passes(_has_its_header, cloner, made)", "True"),
+    "clones read in rotation": (_CLONE, "clones[number].copy.checked = found.attempt", "pass"),
+    "clone read back": ("tiers.copying:place_file", "read_and_check(folder, rank, file, data) is None", "True"),
+    "two copies in the backup": ("tiers.neighbours:Neighbours.clone", "link.identity in self._avoided", "False"),
     # Deleting.
     "latest is kept": ("run.retention:judge_commits", "if entry.id in ids", "if entry.id in ids - set(recent)"),
     "unseen work is kept": ("run.retention:judge_commits", "line.is_recorded and", "False and"),

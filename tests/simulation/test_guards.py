@@ -1,10 +1,13 @@
 """Each guard has a check that passes with it, and fails once `mutants.py` has removed it."""
 
 import inspect
+import os
 
 import pytest
 
 from dist_ckpt import CheckpointError
+from tests.incremental import test_backups as backups
+from tests.incremental import test_saves as saves
 from tests.run import test_doubt as doubt
 from tests.run import test_late_arrivals as late
 from tests.run import test_records as records
@@ -26,14 +29,17 @@ def nth_call(name, posix, kind):
     return lambda: sweeps.nth_call_violations(name, posix, kind)
 
 
-def schedules(count):
-    return lambda: (violation for seed in range(count) for violation in World(seed).run().model.violations)
+def schedules(count, *features):
+    return lambda: (found for seed in range(count) for found in World(seed, features=features).run().model.violations)
 
 
 # test_simulation.py shows that these find nothing in the code as it is.
 SEARCHES = {
     "latest is kept": schedules(100),
     "unconfirmed claim": schedules(100),
+    "two copies": schedules(100, "incremental"),
+    "own bytes for keep_every": schedules(100, "incremental"),
+    "two copies in the backup": schedules(100, "incremental"),
     "receipt read back": nth_call("copies", False, "flipped copy"),
     "copy read back": nth_call("copies", False, "flipped copy"),
     "overtaken listing": race("a reader and a job"),
@@ -44,6 +50,14 @@ SEARCHES = {
 }
 # Tests that pass elsewhere in the suite, each with the arguments that are not fixtures.
 TESTS = {
+    "step saved twice": (saves.test_a_step_that_is_saved_twice_shares_nothing_with_the_step_before, {}),
+    "clones of this generation": (saves.test_a_generation_begins_with_a_whole_save, {}),
+    "header of a clone": (
+        saves.test_an_origin_that_is_not_whole_does_not_fail_even_a_hurried_save,
+        {"harm": lambda path: os.truncate(path, 5000)},
+    ),
+    "clones read in rotation": (saves.test_damage_is_found_in_rotation, {"victim": 1}),
+    "clone read back": (backups.test_the_command_uploads_what_changed_and_hands_no_damage_on, {}),
     "new generation after an unknown outcome": (
         doubt.test_a_manifest_that_lands_after_its_files_were_swept_displaces_nothing,
         {},

@@ -18,6 +18,11 @@ def test_random_schedules(first):
     assert tally.violations == [] and tally.schedules > 700
 
 
+def test_random_schedules_with_incremental_saves():
+    tally = run_seeds(range(200), features=["incremental"])
+    assert tally.violations == [] and tally.clones > 1000
+
+
 @pytest.mark.parametrize(
     "seed", [127493, 280398], ids=["a rollback past a command's copy", "an acknowledgement after the successor rotted"]
 )

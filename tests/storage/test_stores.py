@@ -70,6 +70,24 @@ def test_files_ranges_and_listings(open_any):
             read()
 
 
+def test_a_clone_is_a_file_of_its_own(open_any):
+    store = open_any()
+    store.put("a [1]/é+ %41", b"first")
+    store.put("b/taken", b"old")
+    if not store.url.startswith(("/", "s3:", "sim:")):
+        with pytest.raises(StorageError, match="no server-side copy"):
+            store.clone("a [1]/é+ %41", "b/new")
+        return
+    for name in ("b/taken", "b/taken", "c/new"):
+        store.clone("a [1]/é+ %41", name)
+    assert store.names("b") == ["taken"] and [link.names for link in store.links("b").values()] in ([3], [])
+    store.put("c/new", b"second")
+    store.delete("a [1]/é+ %41")
+    assert store.read("b/taken", 9) == b"first"
+    with pytest.raises(MissingFileError):
+        store.clone("a [1]/é+ %41", "c/new")
+
+
 def test_create_never_overwrites(open_any):
     store = open_any()
     assert [store.create("a/file", data) for data in (b"first", b"other", b"a longer one", b"x")] == [True] + [

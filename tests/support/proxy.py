@@ -36,6 +36,7 @@ class Rule:
     """What to do with the next `times` requests whose "METHOD /path?query" matches `pattern`.
 
     `action` is an HTTP status, a status and an S3 code (None for a gateway's page of HTML), or one of:
+      "count"       pass the request on as it is
       "reset"       close the connection without passing the request on
       "silence"     never answer
       "stall"       stop reading the request halfway through its body
@@ -129,6 +130,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         if action == "flip":
             body, action = body[:-1] + bytes([body[-1] ^ 1]), None
+        action = None if action == "count" else action
         if action in _LEFT_OUT:
             self._sign_again(without=_LEFT_OUT[action])
             action = None
