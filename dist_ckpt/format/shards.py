@@ -19,7 +19,7 @@ from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import KIB, MIB, round_up
 
 FILE_BYTES = 64 * MIB  # one PUT, so an interrupted upload leaves nothing behind
-_MAX_PIECES_PER_FILE = 20_000  # keeps the header within what safetensors reads
+MAX_PIECES_PER_FILE = 20_000  # keeps the header within what safetensors reads
 _HEADER_ALIGNMENT = 4 * KIB
 
 
@@ -84,12 +84,13 @@ def plan_files(rank: int, chunks: Sequence[Chunk]) -> list[FilePlan]:
             count = size - start if size - start <= room else room // MIB * MIB
             files[-1].append(PlannedPiece(index, start, count))
             start += count
-            room = room - count if len(files[-1]) < _MAX_PIECES_PER_FILE else 0
-    plans = []
-    for number, pieces in enumerate(files):
-        header = safetensors_header(_entry(chunks[piece.index], piece) for piece in pieces)
-        plans.append(FilePlan(shard_name(rank, number), header, pieces, len(header) + sum(s.size for s in pieces)))
-    return plans
+            room = room - count if len(files[-1]) < MAX_PIECES_PER_FILE else 0
+    return [plan_file(rank, number, chunks, pieces) for number, pieces in enumerate(files)]
+
+
+def plan_file(rank: int, number: int, chunks: Sequence[Chunk], pieces: list[PlannedPiece]) -> FilePlan:
+    header = safetensors_header(_entry(chunks[piece.index], piece) for piece in pieces)
+    return FilePlan(shard_name(rank, number), header, pieces, len(header) + sum(piece.size for piece in pieces))
 
 
 def _entry(chunk: Chunk, piece: PlannedPiece) -> tuple[str, str, Shape, int]:
