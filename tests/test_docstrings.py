@@ -10,11 +10,10 @@ import textwrap
 import pytest
 
 import dist_ckpt
-from dist_ckpt.integrations import lightning
+from dist_ckpt.integrations import accelerate, lightning, transformers
 
-NAMES = {
-    name: getattr(module, name) for module in (dist_ckpt, lightning) for name in module.__all__ if name != "__version__"
-}
+MODULES = (dist_ckpt, accelerate, lightning, transformers)
+NAMES = {name: getattr(module, name) for module in MODULES for name in module.__all__ if name != "__version__"}
 
 
 def own_members(cls):
@@ -75,7 +74,7 @@ def test_a_public_method_explains_its_arguments(name):
     assert unexplained(MEMBERS[name], docstring) == []
 
 
-@pytest.mark.parametrize("module", [dist_ckpt, lightning], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_dir_and_help_show_every_public_name(module):
     assert set(module.__all__) <= set(dir(module))
     page = pydoc.render_doc(module, renderer=pydoc.plaintext)

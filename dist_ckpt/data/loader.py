@@ -118,6 +118,7 @@ class ElasticDataLoader(DataPosition):
         self._just_restored = False
         self._pulled_to_end = False  # an iterator gave the epoch's last batch, and was not asked for another
         self._iterator_dropped = False
+        self._began_epoch = False  # the iterator started at the epoch's first batch, or where a restore left it
         self._at_step_boundary = True
         self._iteration = 0  # tells an iterator that it has been replaced
         self._sampler = _Sampler()
@@ -204,9 +205,12 @@ class ElasticDataLoader(DataPosition):
         """
         if len(self.dataset) != self._order.length:
             raise UsageError(f"The dataset's length changed from {self._order.length} to {len(self.dataset)}.")
-        if self._pulled_to_end:
+        # A loop that takes an epoch in several stretches, and keeps its iterator, still sees the old `epoch`.
+        # It gets one empty iteration, so that `while loader.epoch < epochs` ends in time.
+        if self._pulled_to_end and (self._iterator_dropped or self._began_epoch):
             self._move_to(self._epoch + 1, 0)
         self._iteration += 1
+        self._began_epoch = self._just_restored or not self._consumed
         self._just_restored = self._iterator_dropped = False
         return self._batches(self._iteration)
 

@@ -124,3 +124,11 @@ def test_a_replaced_iterator_does_not_disturb_persistent_workers():
     with pytest.raises(UsageError, match="Start a new one"):
         next(replaced)
     assert [listed([first, *batches])] == epochs(1, micro_batch_size=6)
+
+
+def test_a_loop_that_takes_its_epochs_in_stretches_ends_in_time():
+    loader, seen = ElasticDataLoader(range(24), 4, shuffle=False), []
+    while loader.epoch < 2:
+        batches = iter(loader)
+        seen += listed(itertools.islice(batches, 3))
+    assert list(itertools.chain(*seen)) == [*range(24)] * 2

@@ -13,8 +13,7 @@ import tempfile
 from pathlib import Path
 
 from dist_ckpt import Checkpointer, ElasticStream
-from dist_ckpt.format.manifest import Provenance
-from dist_ckpt.protocol.settings import Settings
+from tests.frozen import provenance
 from tests.data.streams import Seekable, joined, noisy_tokens, numbers, take, write_files
 from tests.support.ranks import run_ranks
 
@@ -47,8 +46,7 @@ def _write(rank, run, sources):
 if __name__ == "__main__":
     folder = Path(__file__).parent / NAME
     folder.mkdir()
-    checked = Settings.checked
-    Settings.checked = lambda options: checked(options)._replace(provenance=Provenance)  # stores no local path
+    provenance.store_none()
     with tempfile.TemporaryDirectory() as scratch:
         batches = joined(run_ranks(3, _write, folder / "run", sources(Path(scratch))))
     (folder / "batches.json").write_text(json.dumps(batches, separators=(",", ":")) + "\n")

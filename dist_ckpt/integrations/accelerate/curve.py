@@ -44,7 +44,7 @@ class Curve:
         self._scale, self._shift = Fraction(*saved["scale"]), saved["shift"]
         fits = set(stretches) == {1} or self._fit(saved["ticks"], saved["values"], stretches)
         for group, function in self._functions.items():
-            is_plain = (self._scale, self._shift) == (1, 0)
+            is_plain = self._scale == 1 and not self._shift
             self._scheduler.lr_lambdas[group] = function if is_plain else _mapped(function, self._scale, self._shift)
         return fits
 
@@ -53,7 +53,7 @@ class Curve:
             found = (self._value(_argument(tick, scale, shift)) for tick in ticks)
             return list(map(_distance, found, values))
 
-        scales = [self._scale * stretch for stretch in (1, *stretches)]
+        scales = [self._scale * stretch for stretch in (Fraction(1), *stretches)]
         maps = [(scale, shift) for scale in scales for shift in dict.fromkeys([self._shift, 0])]
         self._scale, self._shift = min(maps, key=lambda one: sum(errors(*one)))
         if errors(self._scale, self._shift)[0] > 1e-12:
