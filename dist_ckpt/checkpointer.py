@@ -52,6 +52,9 @@ class Checkpointer:
         notice: "aws", "gcp", "azure" or a `CloudNotice`, to treat that cloud's preemption notice like SIGTERM.
         incremental: Clones the files whose bytes have not changed, such as those of frozen weights, from an earlier
             checkpoint instead of writing them. Each checkpoint is still complete by itself.
+        local_dir: A folder on each node's own disk or in /dev/shm. Every save is also made there, with a copy of each
+            file on another node, and `restore` looks there too.
+        local_every_steps: Makes `maybe_save` also save on the nodes alone, at each multiple of this number.
         backup_to: A second location. Each checkpoint is copied there in the background, and `restore` looks there too.
         backup_keep_last: Like `keep_last`, for the backup.
         backup_keep_every: Like `keep_every`, for the backup.
@@ -90,6 +93,8 @@ class Checkpointer:
         start_over: bool = False,
         notice: str | CloudNotice | None = None,
         incremental: bool = False,
+        local_dir: Location | None = None,
+        local_every_steps: int | None = None,
         backup_to: Location | None = None,
         backup_keep_last: int | None = None,
         backup_keep_every: int | None = None,
@@ -102,19 +107,24 @@ class Checkpointer:
         timeout = require_seconds("timeout", timeout)
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._state, self._snapshot = state, Snapshot()
+        spare = Snapshot(beside=self._snapshot)
         with contextlib.ExitStack() as on_failure:
             group, background = (on_failure.enter_context(contextlib.closing(GlooGroup(timeout))) for _ in range(2))
             # Checked inside a collective, so that one rank's bad argument is an error on all.
             group.decide(require_same("give the same location and schedule"), self._configure, arguments)
-            shard, report = LiveShard(state, group.rank, self._snapshot), Reporter(on_event, logs=group.rank == 0)
-            self._job = Job(self._settings, group, background, shard, report)
+            local = None if local_dir is None else on_failure.enter_context(contextlib.closing(GlooGroup(timeout)))
+            for_nodes = (local, LiveShard(state, group.rank, spare, is_spare=True)) if local else None
+            shard = LiveShard(state, group.rank, self._snapshot)
+            report = Reporter(on_event, logs=group.rank == 0, tiers=self._settings.tiers)
+            self._job = job = Job(self._settings, group, background, shard, report, for_nodes)
             on_failure.pop_all()
-        self._group, self._guard = group, Guard(group, background, self._job.in_flight, self._snapshot, timeout)
+        backgrounds = [(background, job.in_flight), *([(local, job.local.in_flight)] if local and job.local else [])]
+        self._group, self._guard = group, Guard(group, backgrounds, [self._snapshot, spare], timeout)
         self._scheduler = Scheduler(self._job, self._policy, self._notice)
 
     def __enter__(self) -> Checkpointer:
         self._job.require_open()
-        if self._policy.has_interval:  # only maybe_save answers a signal, so a job without it must not catch one
+        if self._policy.relies_on_maybe_save:  # only that answers a signal, so a job without it must not catch one
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(self._scheduler.close)
                 holding_ctrl_c(self._scheduler.watch)
@@ -184,12 +194,12 @@ class Checkpointer:
         return self._guard.run("save_async", lambda: self._job.save_async(self._job.meet("save", step), metrics))
 
     def wait(self) -> None:
-        """Waits for the save in flight, if there is one. Unlike the other calls, it may be made on some ranks only.
+        """Waits for the saves in flight, local ones too. Unlike the other calls, it may be made on some ranks only.
 
         Raises:
-            CheckpointError: That save failed.
+            CheckpointError: The save to `location` failed.
         """
-        holding_ctrl_c(self._job.in_flight.wait)
+        holding_ctrl_c(self._job.wait)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
         """Starts a background save if one is due. Call it after every optimizer step.
@@ -201,7 +211,7 @@ class Checkpointer:
             metrics: As for `save`.
 
         Returns:
-            Whether a save was started.
+            Whether a save to `location` was started. One on the nodes alone does not count.
 
         Raises:
             Preempted: The job was asked to stop, and this step is committed. Uncaught, it exits with code 75.
@@ -279,7 +289,7 @@ class Checkpointer:
             self._job.meet("restore", 0)
             with loader.loading():
                 done = self._job.restore(loader, wanted, store)
-            return loader.result(done.skipped, done.verdict) if done else None
+            return loader.result(done.skipped, done.verdict, done.tier) if done else None
 
         return self._guard.run("restore", restore)
 
@@ -342,4 +352,5 @@ class Checkpointer:
             arguments["notice"],
         )
         self._notice = notice if notice is None or isinstance(notice, CloudNotice) else CloudNotice(notice)
-        return f"{' and '.join(store.url for store in self._settings.stores)} with {self._policy}"
+        places = [store.url for store in self._settings.stores] + ["a local_dir"] * bool(self._settings.local_dir)
+        return f"{' and '.join(places)} with {self._policy}"

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 log = logging.getLogger("dist_ckpt")
 
-EventKind = Literal["staged", "committed", "backed_up", "backup_failed", "restored", "skipped", "deleted"]
+EventKind = Literal[
+    "staged",
+    "committed",
+    "committed_locally",
+    "local_failed",
+    "backed_up",
+    "backup_failed",
+    "restored",
+    "skipped",
+    "deleted",
+]
+TierName = Literal["location", "backup", "local", "source"]
 
 Progress = Callable[[int], object]  # called with each count of bytes done
 # Given a label and a count of bytes, shows a piece of work for as long as its block runs.
@@ -25,25 +37,28 @@ class Event:
     logger. The callback may be called from a background thread. If it raises, the exception is logged and ignored.
 
     Attributes:
-        kind: What happened. Every rank reports these four kinds:
+        kind: What happened. Every rank reports these six kinds:
             "staged": This rank has copied its state for a background save, and training can go on.
-            "committed": The checkpoint is complete in storage, and can be restored.
+            "committed": The checkpoint is complete in the run's location, and can be restored.
+            "committed_locally": The checkpoint is complete on the nodes, with each file on two of them.
+            "local_failed": The checkpoint could not be saved on the nodes. Training goes on.
             "restored": The checkpoint has been loaded into the state.
-            "skipped": A restore passed over this checkpoint because it is damaged.
+            "skipped": A restore passed over this checkpoint because it is damaged, or its nodes are gone.
             Only rank 0 reports the other three:
             "deleted": The checkpoint was removed from the run or from the backup.
             "backed_up": The checkpoint has been copied to the backup.
             "backup_failed": The checkpoint could not be copied to the backup. Training goes on.
         step: The step of the checkpoint.
         location: The path or URL of the checkpoint's folder. For "backup_failed", it is that of the backup.
-        bytes: For "staged" and "restored", the bytes that this rank copied or read. For "committed" and "backed_up",
-            the size of the whole checkpoint. For "deleted", the space that was freed. Otherwise it is 0.
-        seconds: How long the work took. For "staged" this is how long training paused, and for "committed" it is
+        bytes: For "staged" and "restored", the bytes that this rank copied or read. For the two kinds of commit and
+            "backed_up", the size of the whole checkpoint. For "deleted", the space that was freed. Otherwise 0.
+        seconds: How long the work took. For "staged" this is how long training paused, and for a commit it is
             counted from the start of the save. It is 0 for "skipped" and "backup_failed".
         detail: More information as text, or an empty string. It describes the damage for "skipped", and the cause
-            for "backup_failed".
+            for "local_failed" and "backup_failed".
         written_bytes: For "committed", how many of the checkpoint's bytes were written. Otherwise it is 0.
         cloned_bytes: For "committed", the rest: what an incremental save took from earlier checkpoints.
+        tier: Where the folder is: "location", "backup", "local" for the nodes, or "source" for another run or file.
 
     Example:
         def on_event(event):
@@ -63,29 +78,54 @@ class Event:
     detail: str = ""
     written_bytes: int = 0
     cloned_bytes: int = 0
+    tier: TierName = "location"
 
 
 class Reporter:
-    """Logs events and hands them to the user's callback, which can never break a save."""
+    """Logs events and hands them to the user's callback, which can never break a save.
 
-    def __init__(self, callback: Callable[[Event], object] | None = None, *, logs: bool = True) -> None:
-        self._callback = callback
-        self._logs = logs
+    `tiers` has the URL of each of a job's places. An event within one of them is given that tier.
+    """
+
+    def __init__(
+        self,
+        callback: Callable[[Event], object] | None = None,
+        *,
+        logs: bool = True,
+        tiers: Mapping[str, TierName] | None = None,
+    ) -> None:
+        self._callback, self._logs, self._tiers = callback, logs, tiers or {}
+        self._is_failing_locally = False
 
     def __call__(self, event: Event) -> None:
+        event = self.placed(event)
         if self._logs:
-            what = event.kind.replace("_", " ")
-            if event.kind in ("skipped", "backup_failed"):
-                log.warning("step %d %s (%s): %s", event.step, what, event.location, event.detail)
-            else:
-                size = f"{event.bytes / 1e6:.1f} MB"
-                size += f" ({event.written_bytes / 1e6:.1f} MB written)" if event.cloned_bytes else ""
-                log.info("step %d %s (%s): %s in %.2f s", event.step, what, event.location, size, event.seconds)
+            self._log(event)
         if self._callback is not None:
             try:
                 self._callback(event)
             except Exception:
                 log.exception("The on_event callback raised on %s", event)
+
+    def placed(self, event: Event) -> Event:
+        if event.tier != "location" or not self._tiers:
+            return event
+        around = [url for url in self._tiers if f"{event.location}/".startswith(f"{url.rstrip('/')}/")]
+        return dataclasses.replace(event, tier=self._tiers[max(around, key=len)] if around else "source")
+
+    def _log(self, event: Event) -> None:
+        what = event.kind.replace("_", " ")
+        if event.kind == "local_failed":  # it may happen at every step
+            level, self._is_failing_locally = logging.DEBUG if self._is_failing_locally else logging.WARNING, True
+            text = "Step %d was not saved on the nodes. Saves to the run's location go on. %s"
+            log.log(level, text, event.step, event.detail)
+        elif event.kind in ("skipped", "backup_failed"):
+            log.warning("step %d %s (%s): %s", event.step, what, event.location, event.detail)
+        else:
+            self._is_failing_locally &= event.kind != "committed_locally"
+            size = f"{event.bytes / 1e6:.1f} MB"
+            size += f" ({event.written_bytes / 1e6:.1f} MB written)" if event.cloned_bytes else ""
+            log.info("step %d %s (%s): %s in %.2f s", event.step, what, event.location, size, event.seconds)
 
 
 def no_meter(label: str, total: int) -> contextlib.AbstractContextManager[Progress]:

@@ -46,6 +46,12 @@ def shard_name(rank: int, number: int) -> str:
     return f"rank-{rank:05d}-{number:03d}.safetensors"
 
 
+def rank_of_file(name: str) -> int | None:
+    """The rank that wrote a receipt or a shard file."""
+    match = re.match(r"rank-([0-9]+)", name)
+    return int(match[1]) if match else None
+
+
 def generation_path(generation: int) -> str:
     return f"{GENERATIONS}/{generation:06d}"
 

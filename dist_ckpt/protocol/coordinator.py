@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from dist_ckpt.errors import FencedError, StorageError, UsageError, some
 from dist_ckpt.events import Reporter, log
-from dist_ckpt.format.claim import Claim, read_claim
+from dist_ckpt.format.claim import Claim, LocalUse, read_claim
 from dist_ckpt.format.document import seal
 from dist_ckpt.format.manifest import Contents, Manifest, Metric, Provenance, Summary, store_metrics
 from dist_ckpt.format.names import CheckpointId
@@ -20,9 +23,15 @@ from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.commit import Attempt, ShardReport
 from dist_ckpt.run.generations import note_commit
 from dist_ckpt.run.lease import Held, Lease
+from dist_ckpt.run.local_history import LocalLine
 from dist_ckpt.run.places import BACKUP_PROBE_SECONDS, Places, require_same_run, require_two_places
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import ALL, RunView
+
+
+class LocalAttempt(NamedTuple):
+    summary: Summary  # without its sizes
+    subfolder: str  # of `local_dir`
 
 
 class Coordinator:
@@ -38,7 +47,10 @@ class Coordinator:
         self.metrics = Metrics(self.branch.best_rule)
         self._backup_seen: RunView | None = None
         self._restore_missed_backup = self._needs_generation = self._has_committed = False
-        self._attempts = 0
+        self.local_line = LocalLine()
+        self._local_subfolder = ""
+        # By generation. Saves of both kinds draw from it, from two threads, so their ids are in the order of age.
+        self._attempts: dict[int, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
         self._attempt_metrics: dict[str, Metric] = {}
         if settings.start_over:
             self.branch.line, self.branch.has_gone_back = self.branch.line.forked(-1, self.run.runtime.token(4)), True
@@ -69,8 +81,18 @@ class Coordinator:
 
     def continue_from(self, summary: Summary | None, places: Places | None = None, *, on_purpose: bool = False) -> None:
         """Note a full restore. Going back within a job starts a new generation, which records the branch."""
-        self._needs_generation |= summary != self.branch.head
+        # Local checkpoints may have followed the head, and only a claim can leave those behind.
+        self._needs_generation |= summary != self.branch.head or self.settings.local_dir is not None
         self.branch.continue_from(summary, self.run.runtime.token(4) if on_purpose else None)
+        self._note_places(places)
+
+    def continue_from_nodes(self, local: Summary, base: Summary | None, places: Places, *, on_purpose: bool) -> None:
+        """The same for a restore from the nodes. `base` is the newest in the places that `local` descends from."""
+        self._needs_generation = True
+        self.branch.continue_from_nodes(local, base, self.run.runtime.token(4) if on_purpose else None)
+        self._note_places(places)
+
+    def _note_places(self, places: Places | None) -> None:
         self._restore_missed_backup = places is not None and places.outage is not None
         for view in places.views if places else ():
             self.branch.see(view)
@@ -90,18 +112,32 @@ class Coordinator:
 
     def begin_again(self, step: int) -> Attempt:
         generation, claim = self.claim()
-        self._attempts += 1
-        found = CheckpointId(generation, self._attempts, step)
+        found = CheckpointId(generation, next(self._attempts[generation]), step)
         rules = CloneRules(self.settings.keep, self.housekeeper.is_hurried) if self.settings.incremental else None
         return Attempt(found, claim.job_id, self.housekeeper.begin(found), rules)
+
+    def begin_locally(self, step: int, metrics: object, beside: Attempt | None) -> LocalAttempt | None:
+        """It asks nothing of the location. `beside` saves the same state there. None if no generation is held."""
+        plain, held = self.metrics.plain(metrics), self.lease.held
+        if held is None:
+            return None
+        found = beside.id if beside else CheckpointId(held.generation, next(self._attempts[held.generation]), step)
+        summary = self._summary(held.claim, found, plain, ())
+        self.local_line.begun(summary)
+        return LocalAttempt(summary, self._local_subfolder)
+
+    def manifest(self, summary: Summary, contents: Contents, reports: Sequence[ShardReport]) -> bytes:
+        receipts = [report.checksum for report in reports]
+        return seal(Manifest(summary, contents, receipts, self.settings.config, self.provenance))
 
     def commit(
         self, attempt: Attempt, contents: Contents, reports: Sequence[ShardReport], planned_bytes: Sequence[int]
     ) -> Summary:
         folder = self.run.store.child(attempt.id.folder)
         commit.check_reports(folder, attempt.id, reports, planned_bytes)
-        summary, receipts = self._summary(attempt.id, reports), [report.checksum for report in reports]
-        manifest = seal(Manifest(summary, contents, receipts, self.settings.config, self.provenance))
+        assert self.lease.held is not None
+        summary = self._summary(self.lease.held.claim, attempt.id, self._attempt_metrics, reports)
+        manifest = self.manifest(summary, contents, reports)
         self.lease.check()
         # If this fails, the manifest may still appear at any time. A new generation then leaves it off the line.
         self._needs_generation = True
@@ -173,12 +209,12 @@ class Coordinator:
         self._inherit(views)
         for view in views:
             branch.see(view)
-        lease.take(
-            Claim(lease.job_id, self._run_id(views), *branch.line.record()), self.housekeeper.make_room_for_claim
-        )
+        local = LocalUse(self.run.url, self.local_line.record()) if self.settings.local_dir else None
+        claim = Claim(lease.job_id, self._run_id(views), *branch.line.record(), local)
+        self._local_subfolder = claim.run_id  # as it is stored, since that is where a restore looks
+        lease.take(claim, self.housekeeper.make_room_for_claim)
         if branch.head is None and not any(view.head for view in views):
             lease.join_earlier_run()
-        self._attempts = 0
         self._supersede(register=theirs is not None)
         self._needs_generation = False
 
@@ -220,10 +256,11 @@ class Coordinator:
                     whole.append(self.backup.view(ALL))
             branch.rank(whole, is_complete=len(whole) == len(self.settings.stores))
 
-    def _summary(self, found: CheckpointId, reports: Sequence[ShardReport]) -> Summary:
-        assert self.lease.held is not None
-        claim, branch = self.lease.held.claim, self.branch
-        (lineage, ancestry), best = branch.line.record(found.generation), branch.best_with(found, self._attempt_metrics)
+    def _summary(
+        self, claim: Claim, found: CheckpointId, metrics: dict[str, Metric], reports: Sequence[ShardReport]
+    ) -> Summary:
+        branch = self.branch
+        (lineage, ancestry), best = branch.line.record(found.generation), branch.best_with(found, metrics)
         return Summary(
             step=found.step,
             generation=found.generation,
@@ -232,10 +269,10 @@ class Coordinator:
             run_id=claim.run_id,
             job_id=claim.job_id,
             created=self.run.runtime.time(),
-            bytes=sum(sum(report.files.values()) for report in reports),
+            bytes=ShardReport.total(reports),
             lineage=lineage,
             rollback=branch.rollback,
-            stored_metrics=store_metrics(self._attempt_metrics),
+            stored_metrics=store_metrics(metrics),
             best_rule=branch.best_rule,
             best_value=best.value if best else None,
             best_folder=best.id.folder if best and best.id else None,

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from dist_ckpt.errors import CheckpointError, PartialRestoreError, Preempted, RankLostError, UsageError, require_int
-from dist_ckpt.events import Reporter, log
+from dist_ckpt.events import Event, Reporter, TierName, log
 from dist_ckpt.format.manifest import Summary, job_tag
 from dist_ckpt.protocol.background import BackgroundSave
 from dist_ckpt.protocol.coordinator import Coordinator
 from dist_ckpt.protocol.group import Group
+from dist_ckpt.protocol.local.tier import LocalTier
 from dist_ckpt.protocol.milestone import MilestoneCall, Outcome
 from dist_ckpt.protocol.restore import Loader, Restore
-from dist_ckpt.protocol.save import Save, Shard
+from dist_ckpt.protocol.save import Save
 from dist_ckpt.protocol.settings import Settings
+from dist_ckpt.protocol.staging import Shard, Staged
 from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import Which
@@ -33,9 +36,20 @@ class Anchor(NamedTuple):
 
 
 class Job:
-    """`group` serves the training thread, and `background` whichever thread is writing a save."""
+    """`group` serves the training thread, and `background` whichever thread is writing a save.
 
-    def __init__(self, settings: Settings, group: Group, background: Group, shard: Shard, report: Reporter) -> None:
+    A job that saves on its nodes too needs a third group and a second shard, in `for_nodes`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        group: Group,
+        background: Group,
+        shard: Shard,
+        report: Reporter,
+        for_nodes: tuple[Group, Shard] | None = None,
+    ) -> None:
         self.settings, self.group, self.runtime = settings, group, settings.store.runtime
         self.coordinator = Coordinator(settings, report)
         self.in_flight = BackgroundSave(self.runtime)
@@ -44,6 +58,7 @@ class Job:
         self._background, self._shard, self._report = background, shard, report
         self._has_claimed = self._has_restored = self._is_partly_restored = self._was_preempted = False
         self._evaluated: Summary | None = None  # see `MilestoneCall.run`
+        self.local = LocalTier(self.coordinator, *for_nodes, report) if for_nodes else None
         self._backup = self._open_backup(group.on_leader(self.coordinator.open))
         settings.store.vouch()
         if settings.handoff:
@@ -58,8 +73,14 @@ class Job:
         self.require_open()
         step = require_int("step", step, 0)
         is_news = self.group.vote(call, step, int(self.in_flight.is_unseen)).count()
+        self._collect_local()
         self.in_flight.collect(is_news=bool(is_news))
         return step
+
+    def wait(self) -> None:
+        if self.local:
+            self.local.in_flight.wait()
+        self.in_flight.wait()
 
     @property
     def has_claimed(self) -> bool:
@@ -72,21 +93,33 @@ class Job:
             self._has_claimed = True
 
     def save(self, step: int, metrics: object) -> str:
-        return self._finish(self._begin(step, metrics, copy=False))
+        with self._saving(step, metrics, copy=False) as save:
+            return self._finish(save)
 
     def save_async(self, step: int, metrics: object) -> Future[str]:
-        save = self._begin(step, metrics, copy=True)
-        try:
+        with self._saving(step, metrics, copy=True) as save:
             future = self.in_flight.start(step, functools.partial(self._finish, save))
-            if save.reads_live_state:  # only this rank waits: the others may have had memory for their copies
+            if self._shard.reads_live_state:  # only this rank waits: the others may have had memory for their copies
                 self.in_flight.outlast()
-        except BaseException:
-            if save.reads_live_state:
-                save.spoil()
-            raise
         return future
 
+    def save_locally(self, step: int, metrics: object) -> None:
+        """On the nodes alone. It waits for the local save before it, and never for an upload."""
+        local = self.local
+        assert local is not None
+        self.claim()
+        self._collect_local()
+        attempt = self.group.on_leader(local.begin, step, metrics, None, slow=False)
+        if attempt is not None:
+            staged = Staged(self.group, local.spare if self.in_flight.is_open else self._shard, self.runtime)
+            if staged.take(copy=True, writers=1):
+                self._announce(staged, step, local.url_of(attempt), "local")
+            with self._keeping_still(staged):
+                local.start(staged, attempt)
+
     def save_and_stop(self, step: int, metrics: object) -> None:
+        if self.local and self.in_flight.is_open:  # the node may be gone before that upload and the next have ended
+            self.save_locally(step, metrics)
         with self.coordinator.housekeeper.hurried():
             with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
                 self.in_flight.collect()
@@ -102,16 +135,18 @@ class Job:
 
     def restore(self, loader: Loader, which: Which, source: Store | None = None) -> Restore | None:
         """None only if "latest" finds that the job's own run has no checkpoint."""
-        restore, summary = Restore(self.group, self.coordinator, loader, self._report, which, source), None
-        if restore.prepare():
-            was_partly_restored, self._is_partly_restored = self._is_partly_restored, True
-            restore.apply()
+        restore, summary = Restore(self.group, self.coordinator, loader, self._report, which, source, self.local), None
+        with restore:
+            if is_found := restore.prepare():
+                was_partly_restored, self._is_partly_restored = self._is_partly_restored, True
+                restore.apply()
+        if is_found:
             summary, is_whole = restore.checkpoint.summary, loader.covers(restore.checkpoint)
             self._is_partly_restored = was_partly_restored and not is_whole
             if loader.is_altered or not restore.checkpoint.has_checksums:  # no checkpoint of this run is that state
                 self._evaluated = None
                 return restore
-            if all(restore.checkpoint.url != store.url_of(summary.id.folder) for store in self.settings.stores):
+            if restore.tier == "source":
                 return restore
             if not is_whole:
                 self._evaluated = None if self._has_restored or self._has_claimed else summary
@@ -120,8 +155,10 @@ class Job:
         self.anchor = Anchor(summary.step if summary else None, self.runtime.monotonic())
         if self.group.rank == 0:
             restore.hand_over(summary)
-        if self._backup and summary:
-            self._backup.restored(summary.id)
+        if self.local:
+            self.local.continue_from(summary if restore.tier == "local" else None)
+        if self._backup and (stored := restore.base if restore.tier == "local" else summary):
+            self._backup.restored(stored.id)
         return restore if summary else None
 
     def milestone(self, call: MilestoneCall) -> Outcome:
@@ -137,7 +174,7 @@ class Job:
         try:
             self.group.vote_to_close()
             try:
-                self.in_flight.wait()
+                self.wait()
             finally:
                 with contextlib.suppress(RankLostError):  # then rank zero finishes the backup alone
                     self._wait_for_backup()
@@ -154,6 +191,7 @@ class Job:
             return
         try:
             with contextlib.suppress(CheckpointError):  # it has been logged, and must not hide the first error
+                self._collect_local()
                 self.in_flight.collect()
             if self._backup and not self._was_preempted:
                 self._backup.wait(self.settings.backup_timeout)
@@ -175,12 +213,43 @@ class Job:
         if self._is_partly_restored:
             raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
 
-    def _begin(self, step: int, metrics: object, *, copy: bool) -> Save:
+    @contextlib.contextmanager
+    def _saving(self, step: int, metrics: object, *, copy: bool) -> Iterator[Save]:
+        """Every save to the location is made on the nodes too, from the same snapshot."""
+        group, local = self.group, self.local
         self.claim()
-        save = Save(self.group, self.coordinator, self._shard, self._report, step, metrics)
-        save.take(copy=copy)
+        self._collect_local()
+        staged = Staged(group, self._shard, self.runtime)
+        save = Save(staged, group.on_leader(self.coordinator.begin, step, metrics), self.coordinator, self._report)
+        attempt = group.on_leader(local.begin, step, metrics, save.attempt, slow=False) if local else None
+        if staged.take(copy=copy, writers=2 if attempt else 1):
+            self._announce(staged, step, save.folder.url, "location")
         self.anchor = Anchor(step, self.runtime.monotonic())
-        return save
+        with self._keeping_still(staged):
+            if local and attempt:
+                local.start(staged, attempt)
+            yield save
+
+    def _announce(self, staged: Staged, step: int, url: str, tier: TierName) -> None:
+        size, seconds = staged.division.planned_bytes[self.group.rank], self.runtime.monotonic() - staged.started
+        self._report(Event("staged", step, url, size, seconds, tier=tier))
+
+    @contextlib.contextmanager
+    def _keeping_still(self, staged: Staged) -> Iterator[None]:
+        """Training goes on only when no write that may count is reading the live state."""
+        is_live = staged.shard.reads_live_state
+        try:
+            yield
+            if is_live and self.local:
+                self.local.in_flight.outlast()
+        except BaseException:
+            if is_live:
+                staged.spoil()
+            raise
+
+    def _collect_local(self) -> None:
+        if self.local:
+            self.local.in_flight.collect()
 
     def _finish(self, save: Save) -> str:
         try:
@@ -200,6 +269,8 @@ class Job:
         self.coordinator.metrics.warn_if_awaited()
         if self._backup:
             self._backup.stop()
+        if self.local:
+            self.local.release()
         self._shard.release()
         self.group.close()
         self._background.close()

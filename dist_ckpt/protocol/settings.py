@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dist_ckpt.errors import UsageError, require_seconds
+from dist_ckpt.events import TierName
 from dist_ckpt.format.manifest import BestRule, Provenance
 from dist_ckpt.run.handoff import Handoff
 from dist_ckpt.run.places import is_same_folder
 from dist_ckpt.run.provenance import current_provenance, flatten_config
 from dist_ckpt.run.retention import Best, Keep, rule_of
+from dist_ckpt.sources.readable import Readable
 from dist_ckpt.storage import Location, Store, open_store
+from dist_ckpt.storage.local import LocalStore
 
 _STORAGE_SHARE_OF_TIMEOUT = 0.8  # a silent store is then reported as such, before its rank looks silent
+_LOCAL_SECONDS = 60.0  # the most for one call to a node's own disk
 
 
 class Settings(NamedTuple):
@@ -29,6 +35,8 @@ class Settings(NamedTuple):
     handoff: Handoff | None = None
     provenance: Callable[[], Provenance] = current_provenance
     incremental: bool = False
+    local_dir: Store | None = None
+    node: str = ""
 
     @staticmethod
     def checked(options: Mapping[str, Any]) -> Settings:
@@ -58,11 +66,32 @@ class Settings(NamedTuple):
             storage_options=for_run,
             handoff=Handoff.from_environment(),
             incremental=options["incremental"],
+            local_dir=None if options["local_dir"] is None else _open_local_dir(options["local_dir"], store.deadline),
+            node=os.environ.get("GROUP_RANK") or socket.gethostname(),
         )
 
     @property
     def stores(self) -> list[Store]:
         return [self.store, self.backup] if self.backup else [self.store]
 
+    @property
+    def tiers(self) -> dict[str, TierName]:
+        return {**({self.backup.url: "backup"} if self.backup else {}), self.store.url: "location"}
+
+    def tier_of(self, checkpoint: Readable) -> TierName:
+        homes = (store for store in self.stores if store.url_of(checkpoint.summary.id.folder) == checkpoint.url)
+        return next((self.tiers[store.url] for store in homes), "source")
+
     def open_source(self, location: Location | None) -> Store | None:
         return None if location is None else open_store(location, self.storage_options, self.store.deadline)
+
+
+def _open_local_dir(folder: Location, deadline: float) -> Store:
+    """Its deadline is short, so that a rank whose disk hangs still answers its peer in time."""
+    try:
+        store = open_store(folder, None, min(_LOCAL_SECONDS, deadline / 3))
+    except UsageError as error:
+        raise UsageError(f"local_dir must be a folder on each node, such as /dev/shm/ckpt. {error}") from None
+    if not isinstance(store, LocalStore):
+        raise UsageError(f"local_dir must be a folder on each node, such as /dev/shm/ckpt, not {store.url}.")
+    return store

@@ -41,6 +41,19 @@ class Branch:
         if fork is not None:
             self.line, self.has_gone_back = self.line.forked(summary.step if summary else -1, fork), True
 
+    def continue_from_nodes(self, local: Summary, base: Summary | None, fork: str | None) -> None:
+        """The job goes on as one that had restored `base` from the location, and had trained up to `local`."""
+        before, line = self.line, Line.of(local)
+        ancestors = {number: rest for number, rest in line.ancestors.items() if number != local.generation}
+        self.has_restored, self.head, self.best = True, None, None
+        if base is not None:
+            self.advance(base)
+            ancestors[base.generation] = base.attempt, base.job
+        self.has_gone_back = fork is not None or line.forks != Line.of(base).forks
+        line = dataclasses.replace(line, ancestors=ancestors).seeing([before])
+        self.line = line if fork is None else line.forked(local.step, fork)
+        self.rollback = local.rollback if self.rollback is None else self.rollback
+
     def advance(self, summary: Summary, *left_behind: Line) -> None:
         self.head, self.line, self.has_gone_back = summary, Line.of(summary).seeing(left_behind), False
         where = CheckpointId.parse(summary.best_folder or "")

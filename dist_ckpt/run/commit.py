@@ -26,6 +26,10 @@ class ShardReport(NamedTuple):
     values: dict[str, Tree]  # those that this rank contributes to the manifest
     cloned_bytes: int = 0
 
+    @staticmethod
+    def total(reports: Sequence[ShardReport]) -> int:
+        return sum(sum(report.files.values()) for report in reports)
+
 
 class Attempt(NamedTuple):
     """One try at saving a step."""
@@ -34,6 +38,7 @@ class Attempt(NamedTuple):
     job_id: str
     needs_room: bool = False  # whether what an earlier job or save left behind must be deleted first
     clone_rules: CloneRules | None = None  # if the save is incremental
+    is_local: bool = False
 
     def receipt(self, rank: int) -> Receipt:
         """The receipt of a rank that has written nothing yet."""
@@ -54,13 +59,18 @@ def write_receipt(folder: Store, receipt: Receipt, data_bytes: int) -> ShardRepo
     )
 
 
-def check_reports(folder: Store, found: CheckpointId, reports: Sequence[ShardReport], planned: Sequence[int]) -> None:
-    """The receipts are of this attempt, cover the plan, and can be seen from here."""
+def check_coverage(found: CheckpointId, reports: Sequence[ShardReport], planned: Sequence[int]) -> None:
+    """The receipts are of this attempt, and cover the plan."""
     for rank, (report, size) in enumerate(zip(reports, planned, strict=True)):
         if report.id != found:
             raise StepMismatchError(f"Rank {rank} wrote {report.id.folder} while rank 0 wrote {found.folder}.")
         if report.data_bytes != size:
             raise CheckpointError(f"Rank {rank} wrote {report.data_bytes} bytes of the {size} planned for it.")
+
+
+def check_reports(folder: Store, found: CheckpointId, reports: Sequence[ShardReport], planned: Sequence[int]) -> None:
+    """The receipts cover the plan, and their files can be seen from here."""
+    check_coverage(found, reports, planned)
     for pause in (0, *_VISIBILITY_PAUSES):
         folder.runtime.sleep(pause)
         visible = folder.sizes()

@@ -60,9 +60,13 @@ def shows_commits(store: Store) -> bool:
     """Whether the run has had a checkpoint, here or in its other place."""
     if HAS_COMMITTED in store.names(FENCE):
         return True
-    claimed = _numbers(store, GENERATIONS)
-    claim = read_claim(store, max(claimed)) if claimed else None
+    generation = newest_claimed(store)
+    claim = read_claim(store, generation) if generation else None
     return claim is not None and bool(claim.lineage)
+
+
+def newest_claimed(store: Store) -> int:
+    return max(_numbers(store, GENERATIONS), default=0)
 
 
 def fenced(store: Store, generation: int) -> FencedError:

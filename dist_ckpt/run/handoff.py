@@ -51,14 +51,14 @@ class Handoff(msgspec.Struct, frozen=True):
         """The step to roll back to, if any. `urls` are the job's run and backup. Refuses a job that would miss it."""
         views = [run.view() for run in places.runs]
         lost_checkpoint = self.has_checkpoint and not places.outage and not any(view.commits for view in views)
-        if not any(_is_at(url, self.run) for url in urls):
+        if not any(is_same_location(url, self.run) for url in urls):
             problem = f"`dist-ckpt resume` was given {self.run}, but the script uses {urls[0]}."
             is_copy = any(view.head and view.head.run_id == self.run_id for view in views)
             if self.step is not None or lost_checkpoint or is_copy:
                 raise UsageError(f"{problem} Give both the same location; the script can read it from DIST_CKPT_RUN.")
             log.warning("%s", problem)  # a script may keep a second run
             return None
-        if self.backup and not any(_is_at(url, self.backup) for url in urls):
+        if self.backup and not any(is_same_location(url, self.backup) for url in urls):
             raise UsageError(
                 f"`dist-ckpt resume` was given the backup {self.backup}, which the script does not use. "
                 "Pass it as backup_to=; the script can read it from DIST_CKPT_BACKUP."
@@ -72,8 +72,10 @@ class Handoff(msgspec.Struct, frozen=True):
 
     def pending_step(self, views: list[RunView]) -> int | None:
         """The step to roll back to, unless the history in one of the run's places has obeyed this request already."""
-        heads = (view.head for view in views if view.head and view.head.generation > self.after_generation)
-        return None if any(head.rollback == self.step for head in heads) else self.step
+        return None if any(view.head and self.is_obeyed_by(view.head) for view in views) else self.step
+
+    def is_obeyed_by(self, summary: Summary) -> bool:
+        return summary.generation > self.after_generation and summary.rollback == self.step
 
     def note_preempted(self, step: int | None) -> None:
         """None takes the note back: the job has started again."""
@@ -84,5 +86,5 @@ class Handoff(msgspec.Struct, frozen=True):
                 Path(self.preempted_file).write_text(str(step))
 
 
-def _is_at(used: str, planned: str) -> bool:
+def is_same_location(used: str, planned: str) -> bool:
     return used == planned or (used.startswith("/") and Path(used).resolve() == Path(planned).resolve())

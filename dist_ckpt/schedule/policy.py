@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dist_ckpt.errors import require_int, require_seconds
+from dist_ckpt.errors import UsageError, require_int, require_seconds
 
 
 class Votes(enum.IntFlag):
@@ -21,6 +21,7 @@ class Votes(enum.IntFlag):
     UNSEEN = enum.auto()  # the rank has not waited for the save in flight
     NOT_BETTER = enum.auto()
     AT_RISK = enum.auto()  # the cloud will take the rank's machine, and too much work is unsaved
+    LOCAL_DUE = enum.auto()
 
 
 class Decision(enum.Enum):
@@ -36,20 +37,29 @@ class Policy:
     every_steps: int | None
     every_seconds: float | None
     only_on_improvement: bool
+    local_every_steps: int | None = None
 
     @staticmethod
     def checked(options: Mapping[str, Any]) -> Policy:
         """From `Checkpointer`'s arguments, by name."""
         steps, seconds, best = options["every_steps"], options["every_seconds"], options["best"]
+        local_steps = options["local_every_steps"]
+        if local_steps is not None and options["local_dir"] is None:
+            raise UsageError("local_every_steps needs local_dir, a folder on each node such as /dev/shm/ckpt.")
         return Policy(
             None if steps is None else require_int("every_steps", steps, 1),
             None if seconds is None else require_seconds("every_seconds", seconds),
             bool(best and best.only_on_improvement),
+            None if local_steps is None else require_int("local_every_steps", local_steps, 1),
         )
 
     @property
     def has_interval(self) -> bool:
         return self.every_steps is not None or self.every_seconds is not None
+
+    @property
+    def relies_on_maybe_save(self) -> bool:
+        return self.has_interval or self.local_every_steps is not None
 
     @property
     def saves_each_improvement(self) -> bool:

@@ -61,10 +61,11 @@ class Scheduler:
             self._save_and_stop(step, metrics)
         if decision is not Decision.TRAIN_ON:
             job.in_flight.collect(is_news=Votes.UNSEEN in votes)
-        if decision in (Decision.TRAIN_ON, Decision.COLLECT):
-            return False
         if decision is Decision.SAVE_IF_BETTER and job.group.on_leader(job.coordinator.improves, metrics) is False:
-            self._last_save = job.runtime.monotonic()
+            self._last_save, decision = job.runtime.monotonic(), Decision.TRAIN_ON
+        if decision in (Decision.TRAIN_ON, Decision.COLLECT):
+            if Votes.LOCAL_DUE in votes:
+                job.save_locally(step, metrics)
             return False
         job.save_async(step, metrics)
         self._pause_ended = job.runtime.monotonic()
@@ -99,13 +100,15 @@ class Scheduler:
         """What all ranks act on at this step."""
         self._count_open_vote()
         job, policy, now = self._job, self.policy, self._job.runtime.monotonic()
-        every, before = policy.every_steps, step - 1 if self._last_step is None else self._last_step
-        is_due = Votes.DUE in self._carried or (every is not None and step // every > before // every)
+        before = step - 1 if self._last_step is None else self._last_step
+        is_due = Votes.DUE in self._carried or _passes_multiple(policy.every_steps, before, step)
+        is_local_due = _passes_multiple(policy.local_every_steps, before, step)
         is_judge = policy.saves_each_improvement and job.group.rank == 0
         unsaved_seconds = now - max(job.anchor.time, self._pause_ended)
         said = {
             Votes.PREEMPTED: self._signals.received or (self._notices and self._notices.received),
             Votes.DUE: is_due or (policy.every_seconds is not None and now - self._last_save >= policy.every_seconds),
+            Votes.LOCAL_DUE: is_local_due,
             Votes.AT_RISK: self._notices and self._notices.urges_save(unsaved_seconds),
             Votes.SLOW: now - self._last_call > _SLOW_STEP_SECONDS,
             Votes.WRITING: job.in_flight.is_writing,
@@ -117,9 +120,14 @@ class Scheduler:
         self._last_step, self._last_call = step, now
         vote = job.group.vote("maybe_save", step, sum(flag for flag, holds in said.items() if holds))
         # While a save is in flight the vote is counted at once, so that its failure stops all ranks at one step.
-        if not (is_due or carried or job.in_flight.is_open or policy.saves_each_improvement or job.group.size == 1):
+        may_save = is_due or is_local_due or carried or policy.saves_each_improvement
+        if not (may_save or job.in_flight.is_open or job.group.size == 1):
             self._open_vote = vote
             return Votes(0)
         agreed = Votes(vote.count()) | (carried & Votes.PREEMPTED)
         self._carried = agreed & Votes.SLOW
         return agreed
+
+
+def _passes_multiple(every: int | None, before: int, step: int) -> bool:
+    return every is not None and step // every > before // every

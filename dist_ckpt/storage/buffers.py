@@ -44,6 +44,18 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
+class GrowingBuffer:
+    """For one thread. It keeps the largest size that was asked for."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(bytearray())
+
+    def view(self, size: int) -> memoryview:
+        if size > len(self._memory):
+            self._memory = allocate(size + size // 16)
+        return self._memory[:size]
+
+
 class BufferPool:
     """Lends buffers of one size, at most `limit` at a time."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dist_ckpt import threads
@@ -37,10 +37,13 @@ class Guard:
     """After an interrupt, a single process goes on. Of several ranks none knows how far the others got, so all stop."""
 
     def __init__(
-        self, group: GlooGroup, background: GlooGroup, in_flight: BackgroundSave, snapshot: Snapshot, timeout: float
+        self,
+        group: GlooGroup,
+        backgrounds: Sequence[tuple[GlooGroup, BackgroundSave]],
+        snapshots: Sequence[Snapshot],
+        timeout: float,
     ) -> None:
-        self._group, self._background, self._in_flight = group, background, in_flight
-        self._snapshot, self._timeout = snapshot, timeout
+        self._group, self._backgrounds, self._snapshots, self._timeout = group, backgrounds, snapshots, timeout
 
     def run(self, name: str, call: Callable[[], R]) -> R:
         return threads.holding_ctrl_c(lambda: self._run(name, call))
@@ -55,12 +58,14 @@ class Guard:
         except (CheckpointError, Preempted):  # these leave the ranks in step
             raise
         except BaseException as error:
-            self._snapshot.release()  # threads may still be writing to it
+            for snapshot in self._snapshots:
+                snapshot.release()  # threads may still be writing to it
             if name == "restore":
                 vars(_restore).setdefault("since", started)
             note = f"was interrupted in {name}() by {error!r}, which left the ranks out of step"
             self._group.leave(note)
-            if not self._in_flight.is_writing:  # the others may have started a save without this rank
-                self._background.leave(note)
+            for background, in_flight in self._backgrounds:
+                if not in_flight.is_writing:  # the others may have started a save without this rank
+                    background.leave(note)
             threads.join(started, _BRIEF_SECONDS)
             raise

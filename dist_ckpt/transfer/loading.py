@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dist_ckpt.errors import CheckpointError, StateMismatchError, UsageError, some
-from dist_ckpt.events import Event, log
+from dist_ckpt.events import Event, TierName, log
 from dist_ckpt.format.keys import describe_keys, is_chosen, is_group_key, is_under, join_key
 from dist_ckpt.format.manifest import Metric
 from dist_ckpt.protocol.group import Group
@@ -43,8 +43,8 @@ class Restored:
         step: The step of the checkpoint that was loaded. For another tool's, the `step` that it holds, or 0.
         saved_world_size: The number of ranks that saved it.
         metrics: The metrics that were stored with it.
-        location: Its folder, in the run, the backup or the `source`.
-        skipped: An `Event` for each damaged checkpoint that was passed over.
+        location: Its folder, in the run, the backup or the `source`. For one on the nodes, its folder on rank 0's.
+        skipped: An `Event` for each checkpoint that was passed over, because it is damaged or its nodes are gone.
         reseeded: The random generators that got a new seed, because the checkpoint has none for this rank.
         borrowed: The names of state that this rank took from another rank, each with that rank.
         reset: The `PerRank` objects that were left as they were built.
@@ -53,6 +53,7 @@ class Restored:
         extra: The names that the checkpoint has and the state lacks.
         config_changes: Each setting that differs, with its saved and its present value.
         has_checksums: False if the `source` was another tool's, so that its bytes could not be verified.
+        tier: Where it came from: "location", "backup", "local" for the nodes, or "source" for another run or file.
 
     Example:
         restored = ckpt.restore()
@@ -72,6 +73,7 @@ class Restored:
     extra: list[str]
     config_changes: dict[str, tuple[Any, Any]]
     has_checksums: bool = True
+    tier: TierName = "location"
 
 
 @dataclass(frozen=True)
@@ -254,7 +256,7 @@ class LiveLoader(Loader):
             return not self._has_missing and all(is_chosen(join_key("", name), self._only) for name in self._state)
         return all(is_chosen(key, self._options.only) for key in checkpoint.contents.objects)
 
-    def result(self, skipped: list[Event], verdict: _Verdict) -> Restored:
+    def result(self, skipped: list[Event], verdict: _Verdict, tier: TierName) -> Restored:
         """Warnings come last of all, since the user may have turned them into errors."""
         checkpoint, found, differences = self._source.checkpoint, self._source.report, verdict.report
         for line in coverage.describe_partial(checkpoint.url, differences) if self._rank == 0 else ():
@@ -281,6 +283,7 @@ class LiveLoader(Loader):
             extra=sorted(differences.extra),
             config_changes=differences.config_changes,
             has_checksums=checkpoint.has_checksums,
+            tier=tier,
         )
 
 

@@ -18,7 +18,7 @@ from dist_ckpt.format.dtypes import ITEM_SIZES
 from dist_ckpt.format.keys import is_step_key
 from dist_ckpt.format.layout import Box, Grid, Layout, Shape, tile
 from dist_ckpt.format.manifest import Contents, ObjectEntry, TensorEntry
-from dist_ckpt.protocol.save import Division
+from dist_ckpt.protocol.staging import Division
 from dist_ckpt.state.capture import Capture, Role
 from dist_ckpt.storage.buffers import KIB
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dist_ckpt.dcp.writer import ChunkData, ShardWriter
+from dist_ckpt.errors import CheckpointError
 from dist_ckpt.events import log
 from dist_ckpt.format.layout import Box, Grid, Shape
 from dist_ckpt.format.manifest import Contents
 from dist_ckpt.format.shards import Chunk
 from dist_ckpt.format.tree import Tree
-from dist_ckpt.protocol.save import Division, Shard
+from dist_ckpt.protocol.staging import Division, Shard
 from dist_ckpt.run.commit import Attempt, ShardReport
 from dist_ckpt.run.incremental import IncrementalFiles
 from dist_ckpt.state.capture import Capture
@@ -46,9 +47,11 @@ class _Taken(NamedTuple):
 
 
 class LiveShard(Shard):
-    def __init__(self, state: Mapping[str, Any], rank: int, snapshot: Snapshot) -> None:
-        self._state, self._rank, self._snapshot = state, rank, snapshot
-        self._writer = ShardWriter(snapshot.buffers)
+    """A spare one never makes training wait: without memory for its copy, the save fails."""
+
+    def __init__(self, state: Mapping[str, Any], rank: int, snapshot: Snapshot, *, is_spare: bool = False) -> None:
+        self._state, self._rank, self._snapshot, self._is_spare = state, rank, snapshot, is_spare
+        self._writer, self._local_writer = ShardWriter(snapshot.buffers), ShardWriter(snapshot.buffers)
         self._incremental = IncrementalFiles(rank)
         self._capture = Capture()
         self._plan: WritePlan  # on the leader
@@ -101,6 +104,11 @@ class LiveShard(Shard):
                 own_values[key] = value.tree
         own_tensors = {key: (capture.tensors[key].dtype, capture.tensors[key].shard.shape) for key in sorted(own)}
         copies = self._snapshot.copy(tensors) if copy else None
+        if copies is None and self._is_spare:
+            raise CheckpointError(
+                f"There is too little free host memory for a second copy of {sum(one.nbytes for one in tensors) >> 20} "
+                "MiB, so local saves are skipped while an upload is in flight."
+            )
         self.reads_live_state = copies is None
         if copies is None:
             self._snapshot.vacate()
@@ -122,14 +130,17 @@ class LiveShard(Shard):
         )
         rules = attempt.clone_rules
         fill = rules and functools.partial(self._incremental.write, folder, attempt.id, rules, taken.frozen)
-        report = self._writer.write(folder, receipt, taken.chunks, taken.tensors, fill)
+        writer = self._local_writer if attempt.is_local else self._writer
+        report = writer.write(folder, receipt, taken.chunks, taken.tensors, fill)
         return report._replace(values=taken.shared_values)
 
     def contents(self, division: Division, reports: Sequence[ShardReport]) -> Contents:
         return self._plan.contents(division, [report.values for report in reports])
 
-    def let_go(self) -> None:
+    def acknowledge(self) -> None:
         self._incremental.acknowledge()
+
+    def let_go(self) -> None:
         self._taken = None
 
     def release(self) -> None:

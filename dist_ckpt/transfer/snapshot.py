@@ -31,16 +31,26 @@ class _PinnedCopies(NamedTuple):
 class Snapshot:
     """Allocated once and reused, since touching new memory costs several times as much as copying.
 
-    Tensors on the host are copied to ordinary memory, and only those on a device to pinned buffers.
+    Tensors on the host are copied to ordinary memory, and only those on a device to pinned buffers. A snapshot that
+    is made `beside` another gets only what that one leaves of the budget.
     """
 
     _memory: memoryview
     _forms: Sequence[Form]
     _tensors: list[torch.Tensor]
 
-    def __init__(self) -> None:
-        self.buffers = PinnedBuffers(host_budget)
+    def __init__(self, beside: Snapshot | None = None) -> None:
+        self._beside = beside
+        self.buffers = PinnedBuffers(self._budget)
         self.release()
+
+    @property
+    def held(self) -> int:
+        return len(self._memory) + self.buffers.held
+
+    def _budget(self, held: int) -> float:
+        other = self._beside.held if self._beside else 0
+        return host_budget(held + other) - other
 
     def release(self) -> None:
         self.release_pageable()
@@ -57,15 +67,14 @@ class Snapshot:
         """Whether `tensors` of this size are within the budget. Pinned buffers are given up if that makes them so."""
         if size <= len(self._memory):
             return True
-        budget = host_budget(len(self._memory) + self.buffers.held)
+        budget = self._budget(self.held)
         if size <= budget < size + self.buffers.held:
             self.release()
         return size <= budget
 
     def _fits(self, size: int) -> bool:
         """Whether a copy of this size is within the budget."""
-        held = len(self._memory) + self.buffers.held
-        return size <= held or size <= host_budget(held)
+        return size <= self.held or size <= self._budget(self.held)
 
     def tensors(self, forms: Sequence[Form]) -> list[torch.Tensor]:
         """Flat host tensors with any contents, which the next call takes back. None may be empty."""

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from dist_ckpt import Checkpointer
-from tests.frozen.job import counting
 from tests.frozen import provenance
+from tests.frozen.job import counting
 from tests.support.ranks import run_ranks
 
 NAME = "format-1-incremental"

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 from dist_ckpt import Checkpointer, ElasticStream
-from tests.frozen import provenance
 from tests.data.streams import Seekable, joined, noisy_tokens, numbers, take, write_files
+from tests.frozen import provenance
 from tests.support.ranks import run_ranks
 
 NAME, STEP, LATER_STEPS = "format-1-stream", 300, 30

@@ -10,7 +10,7 @@ _CLONE = "run.incremental:IncrementalFiles._clone"
 # Each has the function, a text in it, and what replaces that text.
 MUTANTS = {
     # Committing.
-    "byte coverage": ("run.commit:check_reports", "report.data_bytes != size", "False"),
+    "byte coverage": ("run.commit:check_coverage", "report.data_bytes != size", "False"),
     "fence after the commit": (_COMMIT, "acknowledged.\n        self.lease.check()", "\n        pass"),
     "unsettled manifest": (_COMMIT, "self.housekeeper.unsettled.add(attempt.id)", "pass"),
     "new generation after an unknown outcome": (_COMMIT, "self._needs_generation = True", "pass"),
@@ -30,7 +30,7 @@ MUTANTS = {
     "claims of the later job": ("run.places:outranks", "return _has_claim", "return True or _has_claim"),
     "backup seen a moment ago": ("run.places:Places.view", "if self.outage and", "if False and"),
     "missed backup": (
-        "protocol.coordinator:Coordinator.continue_from",
+        "protocol.coordinator:Coordinator._note_places",
         "places is not None and places.outage is not None",
         "False",
     ),

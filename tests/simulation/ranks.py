@@ -13,7 +13,7 @@ from dist_ckpt.format.shards import Chunk, plan_files, write_shard
 from dist_ckpt.protocol.group import Group, RelayError, Tally
 from dist_ckpt.protocol.milestone import MilestoneWork
 from dist_ckpt.protocol.restore import Loader
-from dist_ckpt.protocol.save import Division, Shard
+from dist_ckpt.protocol.staging import Division, Shard
 from dist_ckpt.run.commit import write_receipt
 from dist_ckpt.run.incremental import IncrementalFiles
 from dist_ckpt.sources.readable import ChunkRead
@@ -176,8 +176,11 @@ class StateShard(Shard):
     def contents(self, division, reports):
         return self._layout.contents
 
-    def let_go(self):
+    def acknowledge(self):
         self._incremental.acknowledge()
+
+    def let_go(self):
+        pass
 
     def release(self):
         pass
