@@ -115,7 +115,7 @@ class Checkpointer:
             local = None if local_dir is None else on_failure.enter_context(contextlib.closing(GlooGroup(timeout)))
             for_nodes = (local, LiveShard(state, group.rank, spare, is_spare=True)) if local else None
             shard = LiveShard(state, group.rank, self._snapshot)
-            report = Reporter(on_event, logs=group.rank == 0, tiers=self._settings.tiers)
+            report = Reporter(on_event, logs=group.rank == 0, place=self._settings.placed)
             self._job = job = Job(self._settings, group, background, shard, report, for_nodes)
             on_failure.pop_all()
         backgrounds = [(background, job.in_flight), *([(local, job.local.in_flight)] if local and job.local else [])]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -84,7 +83,7 @@ class Event:
 class Reporter:
     """Logs events and hands them to the user's callback, which can never break a save.
 
-    `tiers` has the URL of each of a job's places. An event within one of them is given that tier.
+    `place` gives each event its tier.
     """
 
     def __init__(
@@ -92,13 +91,13 @@ class Reporter:
         callback: Callable[[Event], object] | None = None,
         *,
         logs: bool = True,
-        tiers: Mapping[str, TierName] | None = None,
+        place: Callable[[Event], Event] = lambda event: event,
     ) -> None:
-        self._callback, self._logs, self._tiers = callback, logs, tiers or {}
+        self._callback, self._logs, self._place = callback, logs, place
         self._is_failing_locally = False
 
     def __call__(self, event: Event) -> None:
-        event = self.placed(event)
+        event = self._place(event)
         if self._logs:
             self._log(event)
         if self._callback is not None:
@@ -106,12 +105,6 @@ class Reporter:
                 self._callback(event)
             except Exception:
                 log.exception("The on_event callback raised on %s", event)
-
-    def placed(self, event: Event) -> Event:
-        if event.tier != "location" or not self._tiers:
-            return event
-        around = [url for url in self._tiers if f"{event.location}/".startswith(f"{url.rstrip('/')}/")]
-        return dataclasses.replace(event, tier=self._tiers[max(around, key=len)] if around else "source")
 
     def _log(self, event: Event) -> None:
         what = event.kind.replace("_", " ")

@@ -142,7 +142,8 @@ class Group(ABC):
         a few. It sends nothing until both ranks have named this one in a relay, and waits no longer than the timeout.
 
         Call it in `slow` work, and let its errors through: if the work fails on any rank, all relays end, all ranks
-        get that failure, and the group stays usable. Between two collectives, any failure ends the group.
+        get that failure, and the group stays usable. Between two collectives, any failure ends the group, but the
+        connections are kept for later relays.
         """
 
     @abstractmethod

@@ -144,7 +144,7 @@ class Restore:
             self._nodes = Inventory(group, self._local, history)
         while True:
             self._offer = offer = group.on_leader(self._choose, damage)
-            for event in [event for event in map(self._report.placed, offer.skipped) if event not in self.skipped]:
+            for event in [event for event in offer.skipped if event not in self.skipped]:
                 self.skipped.append(event)
                 self._report(event)
             if not (offer.manifest or offer.foreign or offer.local):
@@ -265,7 +265,8 @@ class Restore:
         return _Offer(skipped, urls.index(folder.parent().url), folder.name, checkpoint.manifest_bytes)
 
     def _all_skipped(self) -> list[Event]:
-        return [*(self._nodes.skipped if self._nodes else ()), *(self._search.skipped if self._search else ())]
+        stored = map(self._coordinator.settings.placed, self._search.skipped if self._search else ())
+        return [*(self._nodes.skipped if self._nodes else ()), *stored]
 
     def _find_foreign(self) -> Found | None:
         if self._source is None or len(self._stores) > 1:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dist_ckpt.errors import UsageError, require_seconds
-from dist_ckpt.events import TierName
+from dist_ckpt.events import Event, TierName
 from dist_ckpt.format.manifest import BestRule, Provenance
 from dist_ckpt.run.handoff import Handoff
 from dist_ckpt.run.places import is_same_folder
@@ -74,13 +75,18 @@ class Settings(NamedTuple):
     def stores(self) -> list[Store]:
         return [self.store, self.backup] if self.backup else [self.store]
 
-    @property
-    def tiers(self) -> dict[str, TierName]:
-        return {**({self.backup.url: "backup"} if self.backup else {}), self.store.url: "location"}
+    def placed(self, event: Event) -> Event:
+        """The event with its tier, which the code that works on one store does not know."""
+        if event.tier != "location":
+            return event
+        homes = (event.location, event.location.rpartition("/")[0])
+        return dataclasses.replace(event, tier=self._tier(lambda store: store.url.rstrip("/") in homes))
 
     def tier_of(self, checkpoint: Readable) -> TierName:
-        homes = (store for store in self.stores if store.url_of(checkpoint.summary.id.folder) == checkpoint.url)
-        return next((self.tiers[store.url] for store in homes), "source")
+        return self._tier(lambda store: store.url_of(checkpoint.summary.id.folder) == checkpoint.url)
+
+    def _tier(self, holds: Callable[[Store], bool]) -> TierName:
+        return "location" if holds(self.store) else "backup" if self.backup and holds(self.backup) else "source"
 
     def open_source(self, location: Location | None) -> Store | None:
         return None if location is None else open_store(location, self.storage_options, self.store.deadline)

@@ -67,7 +67,7 @@ def main():
     print(
         f"{total.schedules} schedules with a fault (seeds {options.first_seed} to {last_seed}), "
         f"{total.faults.total()} faults, {total.calls} store calls, {total.clones} clones, "
-        f"{len(total.violations)} violations, "
+        f"{total.restores['local']} restores from nodes, {len(total.violations)} violations, "
         f"{total.schedules / total.cpu_seconds:.0f} schedules a CPU second, {time.monotonic() - started:.0f} s"
     )
     return bool(total.violations)

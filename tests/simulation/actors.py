@@ -16,11 +16,13 @@ from dist_ckpt.tools.pinning import pin
 from tests.simulation.faults import FaultyStore
 from tests.simulation.kernel import Process
 from tests.simulation.model import Saved
+from tests.simulation.nodes import NodeStore, Stretch, known_to
 from tests.simulation.ranks import Evaluation, MemoryGroup, Network, State, StateLoader, StateShard
 
 
 class Actor:
     is_command = is_reader = False
+    nodes = ()
 
     def __init__(self, world, kind, disk, size=1):
         self.world, self.model, self.disk = world, world.model, disk
@@ -98,7 +100,7 @@ class Actor:
         if "is being deleted" in str(error) or "deletion that began" in str(error):
             return self.is_command
         if isinstance(error, StorageError | errors.RankLostError | errors.CorruptCheckpointError):
-            return bool(self.troubled) or self.model.has_rot or self.model.has_torn_checkpoint()
+            return bool(self.troubled - set(self.nodes)) or self.model.has_rot or self.model.has_torn_checkpoint()
         return isinstance(error, CheckpointNotFoundError)
 
 
@@ -107,14 +109,17 @@ class Trainer(Actor):
 
     def __init__(self, world, kind, disk, script, begin="latest", backup=None, size=None):
         rng = world.rng
-        super().__init__(world, kind, disk, size or rng.choice((1, 1, 2, 2, 3)))
+        super().__init__(world, kind, disk, size or rng.choice((1, 2, 3, 3, 4) if world.nodes else (1, 1, 2, 2, 3)))
         self.backup, self.disks, self.is_reader = backup, [disk, backup] if backup else [disk], not script
         self.knows, self.head, self.losses = set(), None, {}
         self.generation = 0  # the highest that it is known to hold
         self.missed_backup = self.is_registered = False
         self.source = None
         self._begin, self._which = begin, None
-        self._networks = [Network(world.kernel, len(self.processes)) for _ in range(2)]
+        self._networks = [Network(world.kernel, len(self.processes)) for _ in range(3)]
+        self.stretch, self.job_id = Stretch(), None
+        if world.nodes and (world.is_calm or rng.random() < 0.9):
+            self.nodes = world.nodes.assign(len(self.processes))
         self.script = script
         self._pauses = [world.config.pace * rng.random() for _ in self.script]
         self._gives_up = world.is_calm or rng.random() < 0.3
@@ -152,13 +157,18 @@ class Trainer(Actor):
             backup_timeout=30.0,
             provenance=Provenance,
             incremental=config.incremental,
+            local_dir=NodeStore(self.world, process, self.nodes[rank]) if self.nodes else None,
+            node=self.nodes[rank].name if self.nodes else "",
         )
         groups = [MemoryGroup(network, process, rank) for network in self._networks]
+        shard, spare = (StateShard(state, rank, size, self._on_write) for _ in range(2))
         try:
-            job = Job(settings, *groups, StateShard(state, rank, size, self._on_write), self.on_event)
+            job = Job(settings, *groups[:2], shard, self.on_event, (groups[2], spare) if self.nodes else None)
         except CheckpointError:
             groups[0].close()
             raise
+        if rank == 0:
+            self.job_id = job.coordinator.lease.job_id
         try:
             self._train(job, state, StateLoader(state, rank, size), process)
         except (CheckpointError, Preempted):
@@ -171,6 +181,8 @@ class Trainer(Actor):
         if event.kind == "committed":
             self.head = self.attempts[event.location.rpartition("/")[2]]
             self.model.acknowledged(self.disk, self.head)
+        elif event.kind == "committed_locally":
+            self.world.nodes.acknowledged(self.attempts[event.location.rpartition("/")[2]])
 
     def _train(self, job, state, loader, process):
         if self._begin != "latest":
@@ -208,6 +220,9 @@ class Trainer(Actor):
             self._evaluate(job, state)
         elif call == "preempt":
             job.save_and_stop(state.step, self._metrics(state))
+        elif call == "save_locally":
+            if self.nodes:
+                job.save_locally(state.step, self._metrics(state))
         elif call != "train":
             getattr(job, call)(job.meet("save", state.step), self._metrics(state))
 
@@ -218,6 +233,8 @@ class Trainer(Actor):
         job.claim()
         if job.group.rank == 0:
             self._note_claim(job.coordinator.lease.generation, job.coordinator.lease.job_id)
+            if self.world.nodes:
+                self.world.nodes.claiming(self, self.generation)
 
     def _note_claim(self, generation, job_id):
         claim = self.backup and self.backup.get(f"{self.backup.name}/run/generations/{generation:06d}")
@@ -237,6 +254,7 @@ class Trainer(Actor):
             self.missed_backup = False
         source = self.source and self.store(job.runtime, self.source[0]).child(self.source[1].folder)
         before = {disk: self.model.begun_in(disk) for disk in self.disks} if job.group.rank == 0 else {}
+        judge = self.world.nodes.watch_restore(self) if self.nodes and job.group.rank == 0 and not source else None
         done = job.restore(loader, which, source)
         summary = done and done.checkpoint.summary
         saved = self.model.saves[summary.job_id, summary.id.folder] if done else None
@@ -246,15 +264,27 @@ class Trainer(Actor):
             self.world.note(job.runtime, "restored", which, saved)
             reached = [self.disk] if self.missed_backup else self.disks
             self.knows |= self.head.knows if self.head else set()
-            self.head = saved
+            is_local = done and done.tier == "local"
+            self.head = self._base_of(saved, done.base) if is_local else saved
+            self.stretch = Stretch([*saved.trail, saved] if saved else [], [saved] if is_local else [])
+            if judge:
+                judge(saved, done and done.tier, which)
             self._note_known(before)
             if which == "latest" and source is None:
                 floors = [
                     floor for disk in reached for floor, losses in [floors[disk]] if floor and losses == disk.losses
                 ]
-                self.model.restored_latest(saved, floors, done and done.skipped)
+                floors = [floor for floor in floors if not (is_local and floor in known_to(saved))]
+                self.model.restored_latest(saved, floors, done and [one for one in done.skipped if one.tier != "local"])
         if which != "latest":
             state.stir(self.name.encode())
+
+    def _base_of(self, local, summary):
+        base = summary and self.model.saves[summary.job_id, summary.id.folder]
+        if base and base is not local and base not in local.trail:
+            self.model.violation("a job went on from a checkpoint that its state does not descend from")
+        self.knows |= {saved for saved in known_to(local) if saved.manifest}
+        return base
 
     def _evaluate(self, job, state):
         outcome = job.milestone(MilestoneCall("eval", job.meet("milestone", state.step), Evaluation(state), None))
@@ -264,12 +294,13 @@ class Trainer(Actor):
     def _on_write(self, attempt, data):
         folder = attempt.id.folder
         if folder not in self.attempts:
-            if attempt.id.generation != self.generation:
+            if attempt.id.generation > self.generation:
                 self._note_claim(attempt.id.generation, attempt.job_id)
             loss = self.losses[data] if self.world.config.best_rule else None
-            self.attempts[folder] = self.model.saves[attempt.job_id, folder] = Saved(
-                folder, self, data, self.head, loss
-            )
+            saved = Saved(folder, self, data, self.head, loss, tuple(self.stretch.trail))
+            self.attempts[folder] = self.model.saves[attempt.job_id, folder] = saved
+            self.stretch.trail.append(saved)
+            self.stretch.counted.append(saved)
 
 
 class Command(Actor):

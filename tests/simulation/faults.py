@@ -38,6 +38,12 @@ class FaultyStore(MemoryStore):
             raise StorageError(f"Cannot clone {origin}: Operation not permitted.")
         super().clone(origin, path)
 
+    def _create(self, path, data):
+        actor = self.runtime.actor
+        if self.world.nodes and path.startswith("generations/") and self.disk is actor.disk and not actor.is_command:
+            self.world.nodes.claiming(actor, int(path.rpartition("/")[2]))
+        return super()._create(path, data)
+
     def links(self, path=""):
         """Without clones they tell nothing, and the call would shift every later draw of a seed."""
         return super().links(path) if self.world.config.incremental else {}

@@ -17,6 +17,7 @@ class Saved:
     state: bytes
     parent: "Saved | None"
     loss: float | None
+    trail: tuple = ()  # every earlier save of its state, of either kind and committed or not
     files: dict = field(default_factory=dict)  # as its ranks wrote them
     manifest: bytes | None = None
     is_acknowledged: bool = False

@@ -46,7 +46,7 @@ class MemoryGroup(Group):
     def __init__(self, network, process, rank):
         super().__init__(rank, network.size)
         self._network, self._process, self._count = network, process, 0
-        self._relayed = collections.Counter()
+        self._relayed, self._is_in_slow_work = collections.Counter(), False
 
     def close(self):
         self._network.break_down()
@@ -56,7 +56,7 @@ class MemoryGroup(Group):
             self._next_box(self.rank, to)[self.rank] = bytes(outgoing)
             self._network.ring()
         if incoming.nbytes:
-            (incoming[:],) = self._await(self._next_box(source, self.rank), [source], is_relay=True)
+            (incoming[:],) = self._await(self._next_box(source, self.rank), [source], is_relay=self._is_in_slow_work)
 
     def _next_box(self, source, to):
         lane = self._count, source, to
@@ -78,8 +78,13 @@ class MemoryGroup(Group):
         box = self._post("vote", ballot)
         return lambda: Tally.join(self._await(box, range(self.size)))
 
+    @contextlib.contextmanager
     def _patience(self):
-        return contextlib.nullcontext()
+        self._is_in_slow_work = True
+        try:
+            yield
+        finally:
+            self._is_in_slow_work = False
 
     def _post(self, kind, value):
         network, self._count = self._network, self._count + 1

@@ -16,6 +16,7 @@ class Tally:
     clones: int = 0
     cpu_seconds: float = 0.0
     faults: collections.Counter = field(default_factory=collections.Counter)
+    restores: collections.Counter = field(default_factory=collections.Counter)  # by tier, of jobs with nodes
     violations: list = field(default_factory=list)  # each with the schedule's length and its seed
 
     def add(self, other):
@@ -37,6 +38,7 @@ def run_seeds(seeds, mutant=None, features=()):
             tally.calls += world.calls
             tally.clones += world.clones
             tally.faults.update(world.faults)
+            tally.restores.update(world.nodes.restores if world.nodes else ())
             tally.violations += [(world.calls, seed, violation) for violation in world.model.violations]
     tally.cpu_seconds = time.process_time() - started
     return tally

@@ -10,12 +10,14 @@ from greenlet import getcurrent
 from dist_ckpt.errors import CorruptCheckpointError, DivergedError, StorageError
 from dist_ckpt.events import log
 from dist_ckpt.format.manifest import BestRule
+from dist_ckpt.protocol.local import serving
 from dist_ckpt.run import incremental
 from dist_ckpt.run.retention import Keep
 from tests.simulation import faults
 from tests.simulation.actors import Command, Trainer
 from tests.simulation.kernel import Kernel, Process
 from tests.simulation.model import Model
+from tests.simulation.nodes import Nodes
 from tests.simulation.store import Disk
 
 # Who may follow the first trainer.
@@ -28,7 +30,9 @@ CASTS = {
 }
 COPIED = ("backed up", "copies", "two disks")
 CALLS = ("save", "save", "save", "save_async", "save_async", "milestone", "go back", "train")
-FEATURES = ("incremental",)
+FEATURES = ("incremental", "nodes")
+LOCAL_CALLS = ("save_locally",) * 5 + ("save_async", "save_async", "save", "go back", "milestone")
+NODE_EVENTS = ("lost node", "lost node", "node rot", "node rot", "a user's file")
 # Besides the faults of single calls.
 EVENTS = ("rot", "lost disk", "backup down at the start")
 # Each schedule has one of these too, so that few pass without a fault.
@@ -50,6 +54,8 @@ class Config:
     pace: float  # the longest step
     gap: float  # between the starts of two actors
     incremental: bool = False
+    nodes: bool = False
+    small_bytes: int = serving.SMALL_BYTES
 
     @staticmethod
     def drawn(rng):
@@ -76,6 +82,9 @@ class Config:
             self.keep = Keep(rng.choice((1, 2, 2, 3)), rng.choice((None, None, 5)))
             self.backup_keep = rng.choice((Keep(1), Keep(2), Keep(2, 5), Keep()))
             self.kinds += ["rot"] * (rng.random() < 0.5)
+        if feature == "nodes":
+            self.nodes, self.rate, self.small_bytes = True, self.rate / 4, rng.choice((0, self.small_bytes))
+            self.kinds += NODE_EVENTS
 
     def keep_at(self, disk):
         return self.backup_keep if disk.name == "backup" else self.keep
@@ -88,6 +97,7 @@ class World:
         for feature in features:
             self.config.add(feature, self.rng)
         self.disks = {name: self._new_disk(name) for name in ("one", "two", "backup")}
+        self.nodes = Nodes(self) if self.config.nodes else None
         self.trace = [] if trace else None
         self.actors, self.calls, self.clones, self.faults = [], 0, 0, []
         self.is_calm = self.is_flipping = self.has_rolled_back = False
@@ -103,6 +113,9 @@ class World:
         log.addFilter(self._on_log)
         # Files this small would all be read back at every save. Now they take turns, as large ones do.
         checked_bytes, incremental._CHECKED_BYTES = incremental._CHECKED_BYTES, 1
+        # Twelve bytes would never be relayed, and a stall would be polled through in real time.
+        served = serving.SMALL_BYTES, serving._IDLE_PAUSE
+        serving.SMALL_BYTES, serving._IDLE_PAUSE = self.config.small_bytes, 5.0
         try:
             self._cast()
             self.kernel.run(20_000)
@@ -116,6 +129,7 @@ class World:
             self.model.violations = list(dict.fromkeys(violations))
             log.removeFilter(self._on_log)
             incremental._CHECKED_BYTES = checked_bytes
+            serving.SMALL_BYTES, serving._IDLE_PAUSE = served
         return self
 
     def note(self, process, *words):
@@ -151,6 +165,8 @@ class World:
         for actor in self.actors:
             if actor.has_begun:
                 actor.kill()
+        for disk in self.nodes.disks if self.nodes else ():
+            disk.lose_power(self.rng)
         for disk in self.disks.values():
             disk.lose_power(self.rng)
             self.model.check_floor(disk)
@@ -193,6 +209,8 @@ class World:
             self._actor(kind).start(start)
             if config.incremental:  # damage in the middle of a job is what its clones hand on
                 self.later(start + 2 * rng.random(), functools.partial(self._befall, "rot"), "")
+            for _ in range(rng.randint(0, 2) if config.nodes else 0):
+                self.later(start + 3 * rng.random(), functools.partial(self._befall, rng.choice(NODE_EVENTS)), "")
             start += 2 * config.gap * rng.random()
 
     def _actor(self, kind):
@@ -205,6 +223,8 @@ class World:
             return Command(self, "backup", source, target, rng.choice((None, None, "latest")))
         script = [] if kind == "read" else rng.choices(CALLS, k=rng.randint(1, 3))
         script += rng.choices(CALLS[:5], k=rng.randint(1, 4)) if script and self.config.incremental else []
+        script += rng.choices(LOCAL_CALLS, k=rng.randint(1, 4)) if script and self.config.nodes else []
+        script = script[rng.randrange(len(script)) :] if script and self.config.nodes else script
         script += ["preempt"] * (kind != "read" and rng.random() < 0.15)
         begin = kind if kind in ("rollback", "start over") else "latest"
         has_backup = cast in ("backed up", "two disks") and kind != "train alone"
@@ -215,7 +235,10 @@ class World:
         rng, disk = self.rng, self.disks[self.rng.choice(("one", "two"))]
         if event not in self.config.kinds:
             return
-        if event == "backup down at the start" and self.config.cast in COPIED:
+        if event in NODE_EVENTS:
+            if not (disk := self.nodes.befall(event)) or event == "a user's file":
+                return
+        elif event == "backup down at the start" and self.config.cast in COPIED:
             self._take_backup_down()
             if rng.random() < 0.5:
                 self.later(0.4 * rng.random(), self._take_backup_down, "the backup goes down again")
@@ -266,9 +289,11 @@ class World:
             self.model.violation("the run is stuck")
         elif not last.error:
             self.model.check_at_rest(last, backup)
+            if self.nodes:
+                self.nodes.check_at_rest(last)
 
     def _last_job(self, disk, backup, begin="latest", source=None):
-        last = Trainer(self, "last", disk, ["save"], begin, backup, size=1)
+        last = Trainer(self, "last", disk, ["save"], begin, backup, size=3 if self.nodes else 1)
         last.source = source
         last.start()
         self.kernel.run(5000)

@@ -108,6 +108,4 @@ class _Arrival:
 
     def finish(self) -> None:
         assert self._receipt is not None
-        if self._files:
-            self._folder.sync()
         self._folder.put(*self._receipt)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from dist_ckpt.errors import CheckpointError
+from dist_ckpt.errors import CheckpointError, RankLostError
 from dist_ckpt.events import Event, EventKind, Reporter
 from dist_ckpt.format.manifest import Summary
 from dist_ckpt.format.names import MANIFEST, CheckpointId
@@ -78,7 +78,7 @@ class LocalTier:
         except CheckpointError as error:
             if (lost := self._runtime.monotonic() - started) > _SLOW_FAILURE_SECONDS:
                 self._rests_until = self._runtime.monotonic() + _REST_PER_SECOND_LOST * lost
-            else:
+            elif not isinstance(error, RankLostError):  # then it may be whole, and is for the next job to judge
                 with contextlib.suppress(CheckpointError):
                     self._sweep(node, found)  # the run itself may need the room
             announce("local_failed", detail=str(error))
@@ -105,7 +105,7 @@ class LocalTier:
             return self._coordinator.manifest(whole, staged.contents(reports), reports), whole.bytes
 
         group.gather(staged.require_taken)
-        self._sweep(node, summary.id)  # first, so that a node never holds more than two
+        group.gather(self._sweep, node, summary.id, slow=True)  # first, so that a node never holds more than two
         reports = group.gather(write, slow=True)
         self._copies.exchange(folder, written[0])
         manifest, size = group.decide(seal, self._copies.confirm, slow=True)  # no manifest before every copy
@@ -118,7 +118,7 @@ class LocalTier:
         def is_doomed(found: CheckpointId) -> bool:
             return found != self._newest and (found.generation <= attempt.generation or found in self.seen)
 
-        self.group.gather(self._as_keeper, node.sweep, is_doomed, slow=True)
+        self._as_keeper(node.sweep, is_doomed)
 
     def _as_keeper(self, work: Callable[..., object], *arguments: object) -> None:
         if self.nodes.is_keeper(self.group.rank):
