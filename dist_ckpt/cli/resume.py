@@ -135,6 +135,7 @@ def _plan(start: Start, nodes: Nodes, check: SizeCheck, program: Script, argumen
         "checkpoint": saved.folder.url if saved else None,
         "step": saved.summary.step if saved else None,
         "bytes": saved.summary.bytes if saved else 0,
+        "nodes_may_be_newer": start.nodes_may_be_newer,
         "saved_world_size": old,
         "world_sizes": sizes,
         "rollback": None if step is None else {"step": step, "already_done": not start.rolls_back},
@@ -158,7 +159,8 @@ def _lines(plan: dict[str, Any]) -> list[str]:
     rows = [("run", plan["run"])]
     rows += [("skipped", f"step {one['step']} is damaged: {one['problem']}") for one in plan["skipped"]]
     if plan["checkpoint"] is None:
-        rows += [("checkpoint", "none: the job starts fresh"), ("world size", size)]
+        none = "none in the run" if plan["nodes_may_be_newer"] else "none: the job starts fresh"
+        rows += [("checkpoint", none), ("world size", size)]
     else:
         rows += [
             ("checkpoint", f"step {plan['step']}, {filesize.decimal(plan['bytes'])}, in {plan['checkpoint']}"),
@@ -168,6 +170,9 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         rows += [("data", _position_text(one)) for one in plan["data"]] or [
             ("data", "no ElasticDataLoader or ElasticStream was saved, so the position is up to the script")
         ]
+    if plan["nodes_may_be_newer"]:
+        since = " from after this rollback" if rollback else ""
+        rows.append(("nodes", f"may hold a newer checkpoint{since}; if they do, the job resumes from that one"))
     if rollback and rollback["already_done"]:
         done = f"the run has gone back to step {rollback['step']} already and goes on from its latest checkpoint"
         rows.append(("rollback", f"{done}; --again goes back once more"))

@@ -12,6 +12,7 @@ from dist_ckpt.events import Event
 from dist_ckpt.format.stream import POSITIONS, STREAM_TYPE, is_stream_state, passes_in, size_problem, uneven_passes
 from dist_ckpt.format.trainer import BATCH, PROGRESS, RANKS, TrainerBatch
 from dist_ckpt.run.handoff import Handoff
+from dist_ckpt.run.local_history import LocalHistory
 from dist_ckpt.run.places import Places, is_same_folder
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.search import Search
@@ -29,6 +30,7 @@ class Start:
     skipped: list[Event]
     handoff: Handoff
     rolls_back: bool  # false also when the run has obeyed this --step already
+    nodes_may_be_newer: bool
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, a
     search = Search(places, "latest" if pending is None else pending)
     while (checkpoint := search.next()) and (damage := verify(checkpoint, read_data=False)):
         search.reject(CorruptCheckpointError(str(damage[0])))
+    local = None if again else LocalHistory.read(run.store)
+    on_nodes = local is not None and local.is_here
     if checkpoint is None:
         try:
             places.require_new()
@@ -94,11 +98,11 @@ def find_start(run: Run, backup: Run | None, step: int | None, *, again: bool, a
                 f"`DIST_CKPT_RUN={shlex.quote(run.url)} torchrun ...`. After its first save, resume works again."
             )
             raise CorruptCheckpointError(f"{error} {advice}") from None
-        if step is not None or not allow_empty:
+        if step is not None or not (allow_empty or on_nodes):
             hint = "." if step is not None else ", or pass --allow-empty to start a new run there."
             raise CheckpointNotFoundError(f"There is no checkpoint in {run.url}. Check the location{hint}")
-        return Start(None, [], handoff, rolls_back=False)
-    return Start(checkpoint, search.skipped, handoff.expecting(checkpoint.summary), rolls_back=pending is not None)
+        return Start(None, [], handoff, False, on_nodes)
+    return Start(checkpoint, search.skipped, handoff.expecting(checkpoint.summary), pending is not None, on_nodes)
 
 
 def check_sizes(checkpoint: Checkpoint, sizes: list[int]) -> SizeCheck:
