@@ -10,6 +10,7 @@ import torch
 
 from dist_ckpt import Checkpointer
 from dist_ckpt.data.order import Order
+from dist_ckpt.data.sampling import EpochOrder
 from tests.frozen.job import build
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
@@ -64,7 +65,7 @@ def test_a_stored_position_still_means_the_same_samples():
     found = []
     for length, epoch in ((10, 0), (10**12, 5)):
         order = Order(length, 3, seed=7, shuffle=True, drop_last=True)
-        found += next(order.samples(epoch, order.slices(3, 0, 1, 1)))
+        found += next(order.samples(epoch, order.slices(3, 0, 1, 1), EpochOrder(order, epoch, None, None).indices))
     assert found == [
         (0, 7602776808585780312),
         (3, 3375706563471587885),
