@@ -3,6 +3,7 @@ import tests.support.environment  # noqa: F401  # isort: skip
 import functools
 import gc
 import importlib.util
+import signal
 import sys
 import uuid
 
@@ -27,6 +28,8 @@ settings.load_profile("seeded")
 _load_file = functools.cache(botocore.loaders.JSONFileLoader().load_file)
 botocore.loaders.JSONFileLoader.load_file = staticmethod(_load_file)
 gc.set_threshold(20_000, 20, 50)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in what it starts in the background
 
 
 # These start first, so that no worker is left alone with a long test or a long wait at the end.

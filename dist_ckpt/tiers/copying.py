@@ -54,7 +54,8 @@ def copy_ranks(
             raise StorageError(f"The copy to {folder.url} was stopped before it finished.")
         with buffers.borrow() as buffer:
             data = buffer[: file.size]
-            needed = present.get(file.name) != file.size or read_and_check(folder, rank, file, data) is not None
+            needed = present.get(file.name) != file.size or neighbours.shares_too_much(file)
+            needed = needed or read_and_check(folder, rank, file, data) is not None
             if needed:
                 place_file(folder, rank, file, data, neighbours, (checkpoint.folder, file))
         if progress:

@@ -34,6 +34,11 @@ class Neighbours:
                     return self._cloner.clone(other, name, file.name)
         return False
 
+    def shares_too_much(self, file: ShardFile) -> bool:
+        """Of a file that is there. Two copiers that work at once may each have cloned it from the same origin."""
+        link = self._links(self._found).get(file.name) if file.digest else None
+        return link is not None and link.names > 1 and link.identity in self._avoided
+
     @functools.cached_property
     def _others(self) -> list[CheckpointId]:
         found, ids = self._found, filter(None, map(CheckpointId.parse, self._run.live_names()))

@@ -122,10 +122,10 @@ class Model:
         if (disk, saved) not in self._vouched and not saved.files.items() <= files.items():
             return  # a copier takes back a manifest that came after its files were swept
         head, every = rest[0], self._world.config.keep_at(disk).every
-        if saved not in head.knows and disk is not saved.job.disk and saved.step > head.step:
-            self.violation("a checkpoint was deleted that the newest has not seen")
         if self._rotten_after(disk, head):  # the true head is that one, whose line may have left this behind
             return
+        if saved not in head.knows and disk is not saved.job.disk and saved.step > head.step:
+            self.violation("a checkpoint was deleted that the newest has not seen")
         # Whoever began before the newest was committed may be keeping another branch's checkpoints.
         if saved not in head.line or (head.job is not actor and not actor.knows_of(head)):
             return
@@ -219,7 +219,8 @@ class Model:
         self._vouched.add((disk, saved))
         # The news may come so late that a successor has replaced this checkpoint, and has then rotted.
         rotten = [other for where, other in self._rotten & self._vouched if where is disk]
-        if not self.is_whole(disk, saved) and any(other.order > saved.order for other in rotten):
+        is_replaced = not self.is_whole(disk, saved) or disk is not saved.job.disk  # a copier also takes older ones
+        if is_replaced and any(other.order > saved.order for other in rotten):
             return
         if (disk, saved) not in self._rotten and (disk not in self.floors or saved.order > self.floors[disk].order):
             self.floors[disk] = saved
@@ -270,7 +271,9 @@ class Model:
     def check_at_rest(self, last, backup):
         """After a job has restored and saved with no fault."""
         config, disk = self._world.config, last.disk
-        if backup and not self.is_whole(backup, last.head):
+        # Nothing is deleted on account of a damaged checkpoint, so only its owner can make room in such a backup.
+        is_jammed = backup in last.troubled and any(where is backup for where, _ in self._rotten)
+        if backup and not self.is_whole(backup, last.head) and not is_jammed:
             self.violation("the backup did not catch up")
         for place in last.disks:
             keep = config.keep_at(place)

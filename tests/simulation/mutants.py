@@ -50,7 +50,7 @@ MUTANTS = {
         "if False and",
     ),
     "parted copies": ("tiers.replicator:Replicator.compare", "raise diverged(ours, theirs)", "return True"),
-    "copy read back": ("tiers.copying:copy_ranks", "damage := read_and_check(folder, rank, file, data)", "False"),
+    "copy read back": ("tiers.copying:place_file", "damage := read_and_check(folder, rank, file, data)", "False"),
     "receipt read back": ("tiers.copying:copy_ranks", "if not folder.holds(name, data)", "if False"),
     "receipts of other ranks": (
         "tiers.copying:unvouched_ranks",
@@ -72,6 +72,7 @@ MUTANTS = {
     "clones read in rotation": (_CLONE, "clones[number].copy.checked = found.attempt", "pass"),
     "clone read back": ("tiers.copying:place_file", "read_and_check(folder, rank, file, data) is None", "True"),
     "two copies in the backup": ("tiers.neighbours:Neighbours.clone", "link.identity in self._avoided", "False"),
+    "links that two copiers made": ("tiers.copying:copy_ranks", "neighbours.shares_too_much(file)", "False"),
     # Deleting.
     "latest is kept": ("run.retention:judge_commits", "if entry.id in ids", "if entry.id in ids - set(recent)"),
     "unseen work is kept": ("run.retention:judge_commits", "line.is_recorded and", "False and"),

@@ -40,6 +40,7 @@ SEARCHES = {
     "two copies": schedules(100, "incremental"),
     "own bytes for keep_every": schedules(100, "incremental"),
     "two copies in the backup": schedules(100, "incremental"),
+    "links that two copiers made": lambda: World(7513, features=["incremental"]).run().model.violations,
     "receipt read back": nth_call("copies", False, "flipped copy"),
     "copy read back": nth_call("copies", False, "flipped copy"),
     "overtaken listing": race("a reader and a job"),
@@ -56,7 +57,7 @@ TESTS = {
         saves.test_an_origin_that_is_not_whole_does_not_fail_even_a_hurried_save,
         {"harm": lambda path: os.truncate(path, 5000)},
     ),
-    "clones read in rotation": (saves.test_damage_is_found_in_rotation, {"victim": 1}),
+    "clones read in rotation": (saves.test_damage_is_found_in_rotation, {"victim": 2}),
     "clone read back": (backups.test_the_command_uploads_what_changed_and_hands_no_damage_on, {}),
     "new generation after an unknown outcome": (
         doubt.test_a_manifest_that_lands_after_its_files_were_swept_displaces_nothing,

@@ -57,7 +57,8 @@ def test_a_job_goes_on_when_each_kind_of_call_fails_once(fuse, caplog, code, aft
         fuse.fail(kind, code, "step-", once=True, after=after)
         save_steps(run, [step], keep_last=1)
         assert not fuse.is_armed(kind) and committed_steps(fuse.backing / "run") == [step], kind
-    assert restore_tiny(run).step == len(kinds) and "WARNING" not in caplog.text
+    assert restore_tiny(run).step == len(kinds)
+    assert [line for line in caplog.text.splitlines() if line.startswith("WARNING")] == []
     assert not [name for name in fuse.contents() if name.endswith(".tmp")]
 
 
