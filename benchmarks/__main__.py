@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from benchmarks import incremental, messages, report, resources, scale, streams, timing, warm_start
+from benchmarks import goodput, incremental, messages, report, resources, scale, streams, timing, warm_start
 from benchmarks.contenders import CONTENDERS
 from tests.support import s3
 from tests.support.ranks import RankGroup
@@ -21,7 +21,7 @@ RACES = (
     *("disk", "pause", "s3", "restart", "small", "replicated", "replicated_s3", "resharded", "throughput"),
     *("safetensors", "incremental", "incremental_s3"),
 )
-FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list", "streams")
+FIGURES = ("phases", "memory", "growth", "idle", "scale", "messages", "list", "streams", "goodput")
 PAIR = ["dist_ckpt", "DCP"]
 
 
@@ -80,6 +80,9 @@ def measure(part, folder, repeats):
         return messages.measure(folder)
     if part == "streams":
         return streams.measure(folder, repeats, on_ranks)
+    if part == "goodput":
+        with s3.s3_server(folder) as endpoint:
+            return goodput.measure(endpoint, repeats)
     return scale.listing(folder, repeats)
 
 

@@ -39,13 +39,13 @@ def recorder(path):
     return observe
 
 
-def die_while_saving(step, report):
+def die_while_saving(step, run, report):
     """SIGKILL this rank once its tensors are written and its receipt is not. A timer could miss so short a save."""
 
     def on_event(event, arguments):
         if event == "open" and f"rank-{VICTIM:05d}.json" in str(arguments[0]):
             folder = Path(os.fsdecode(arguments[0])).parent
-            if folder.name.startswith(f"step-{step:08d}-"):
+            if folder.parent == run and folder.name.startswith(f"step-{step:08d}-"):
                 append(report, {"folder": str(folder), "files": sorted(os.listdir(folder))})
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -56,7 +56,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--record", type=Path, required=True)
     parser.add_argument("--kill-at", type=int)
+    parser.add_argument("--node", type=Path, action="append", help="for each rank, the folder of its pretended node")
     own, rest = parser.parse_known_args()
-    if own.kill_at and int(os.environ["RANK"]) == VICTIM:
-        die_while_saving(own.kill_at, own.record.with_suffix(".kill"))
+    rank = int(os.environ["RANK"])
+    if own.node:
+        os.environ["GROUP_RANK"] = str(rank)
+        rest.append(f"--local-dir={own.node[rank]}")
+    if own.kill_at and rank == VICTIM:
+        die_while_saving(own.kill_at, Path(os.environ["DIST_CKPT_RUN"]), own.record.with_suffix(".kill"))
     train.train(train.parse_arguments(rest), recorder(own.record))

@@ -41,6 +41,7 @@ def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--location", default=os.environ.get("DIST_CKPT_RUN"), help="the run's folder or URL")
     parser.add_argument("--backup", default=os.environ.get("DIST_CKPT_BACKUP"), help="where to copy checkpoints")
+    parser.add_argument("--local-dir", help="a folder on each node, such as /dev/shm/ckpt, to save to at every step")
     parser.add_argument("--text", type=Path, default=pydoc_data.topics.__file__, help="default: Python's help topics")
     parser.add_argument("--parallel", choices=["fsdp", "ddp"], default="fsdp")
     parser.add_argument("--timeout", type=float, default=60, help="seconds until a silent rank is lost; default: 60")
@@ -86,9 +87,10 @@ def train(args, observe=lambda step, model, batch, loss: None):
     loader = ElasticDataLoader(text.unfold(0, args.context + 1, args.context), args.batch, num_workers=args.workers)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
-    with Checkpointer(
-        args.location, state, every_steps=args.save_every, keep_last=3, backup_to=args.backup, timeout=args.timeout
-    ) as ckpt:
+    options = {"every_steps": args.save_every, "keep_last": 3, "backup_to": args.backup, "timeout": args.timeout}
+    if args.local_dir:
+        options |= {"local_dir": args.local_dir, "local_every_steps": 1}
+    with Checkpointer(args.location, state, **options) as ckpt:
         restored = ckpt.restore()
         step = restored.step if restored else 0
         observe(step, model, None, None)

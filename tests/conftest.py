@@ -161,3 +161,15 @@ def backup(tmp_path):
 def other_disk(tmp_path):
     """Where the same job keeps its run when it is given another node."""
     return str(tmp_path / "other-disk")
+
+
+@pytest.fixture
+def cluster(tmp_path, run):
+    from tests.local.support import Cluster
+
+    return Cluster(tmp_path / "nodes", run)
+
+
+@pytest.fixture
+def local_dir(tmp_path):
+    return tmp_path / "node [ü] 1"

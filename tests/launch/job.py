@@ -1,5 +1,6 @@
 """A job for torchrun that logs each step, and trains until the file "finish" appears beside its logs."""
 
+import hashlib
 import json
 import multiprocessing
 import os
@@ -11,9 +12,13 @@ import torch
 import torch.distributed as dist
 
 from dist_ckpt import Checkpointer
-from tests.support.training import Trainer
+from tests.support.training import Trainer, bits
 
 SAVE_EVERY = 5
+
+
+def digest(trainer):
+    return hashlib.sha256(b"".join(map(bits, trainer.model.parameters()))).hexdigest()
 
 
 def main(folder, workers):
@@ -23,12 +28,20 @@ def main(folder, workers):
 
     dist.init_process_group("gloo")
     trainer = Trainer("ddp", num_workers=workers, persistent_workers=workers > 0)
-    with Checkpointer(os.environ["DIST_CKPT_RUN"], trainer.state, every_steps=SAVE_EVERY) as ckpt:
-        trainer.resume(ckpt)
-        log(start=trainer.step, pid=os.getpid(), agent=os.getppid(), node=os.environ.get("NODE_INDEX"))
+    on_nodes = {"local_dir": os.environ["LOCAL_DIR"], "local_every_steps": 1} if "LOCAL_DIR" in os.environ else {}
+    with Checkpointer(os.environ["DIST_CKPT_RUN"], trainer.state, every_steps=SAVE_EVERY, **on_nodes) as ckpt:
+        restored = trainer.resume(ckpt)
+        process = {"pid": os.getpid(), "agent": os.getppid(), "node": os.environ.get("NODE_INDEX")}
+        log(start=trainer.step, tier=restored and restored.tier, weights=digest(trainer), **process)
         for step in trainer.steps(10**9):
             children = [child.pid for child in multiprocessing.active_children()]
-            log(step=step, batch=trainer.batches[step], loss=trainer.losses[step], workers=children)
+            log(
+                step=step,
+                batch=trainer.batches[step],
+                loss=trainer.losses[step],
+                workers=children,
+                weights=digest(trainer),
+            )
             ckpt.maybe_save(step)
             finish = torch.tensor(int((folder / "finish").exists()))
             dist.all_reduce(finish)

@@ -21,26 +21,29 @@ def test_the_demo_passes(tmp_path):
     done = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "rank 1 died while step-00000016" in done.stdout
-    assert done.stdout.count("\nok ") == 4
+    assert done.stdout.count("\nok ") == 5
 
 
 def test_each_of_the_demo_s_checks_can_fail():
     whole = {step: {"loss": step, "weights": step, "batch": step} for step in range(demo.STEPS + 1)}
     resumed = {step: entry for step, entry in whole.items() if step >= demo.RESUMED_AT}
 
-    def changed(step, field):
-        records = copy.deepcopy(resumed)
+    from_peer = {step: entry for step, entry in whole.items() if step >= demo.KILL_AT - 1}
+
+    def changed(step, field, records=resumed):
+        records = copy.deepcopy(records)
         records[step][field] = -1
         return records
 
-    def failures(same=resumed, smaller=resumed):
+    def failures(same=resumed, smaller=from_peer):
         return [number for number, holds in enumerate(demo.checks(whole, same, smaller).values()) if not holds]
 
     assert failures() == []
     assert failures(same=whole) == [0]
     assert failures(same=changed(demo.STEPS, "loss")) == failures(same=changed(demo.STEPS, "weights")) == [1]
-    assert failures(smaller=changed(demo.RESUMED_AT, "weights")) == [2]
-    assert failures(smaller=changed(demo.STEPS, "batch")) == [3]
+    assert failures(smaller=resumed) == [2]
+    assert failures(smaller=changed(demo.KILL_AT - 1, "weights", from_peer)) == [3]
+    assert failures(smaller=changed(demo.STEPS, "batch", from_peer)) == [4]
 
 
 class Stop(Exception):

@@ -1,6 +1,9 @@
 """Preemption, rollback and elasticity under the real torchrun."""
 
+import random
+import shutil
 import signal
+import time
 
 import pytest
 
@@ -87,6 +90,48 @@ def test_two_agents_lose_a_node_and_take_one_back(tmp_path, s3_location):
     starts = jobs.starts()[-3:]  # on a slow machine the first node may have begun alone
     assert [size for _, size in starts] == [2, 1, 2]
     assert starts[0][0] < starts[1][0] < starts[2][0]
+    batches = {step: [i for entry in entries for i in entry["batch"]] for step, entries in jobs.history().items()}
+    assert batches == Trainer().train(committed_steps(s3_location)[-1]).batches
+
+
+def test_nodes_that_are_killed_at_random_instants_cost_two_steps_at_most(tmp_path, s3_location):
+    def node(index):
+        settings = {"RDZV_ENDPOINT": f"127.0.0.1:{port}", "LOCAL_ADDR": "127.0.0.1", "NNODES": "2:3"}
+        settings |= {"NODE_INDEX": str(index), "LOCAL_DIR": str(tmp_path / f"node-{index}")}
+        return jobs.start([ROOT / "launch/elastic.sh", s3_location], workers=0, **settings)
+
+    def at_a_random_instant(index):
+        """The last start on that node."""
+        time.sleep(rng.uniform(0, 0.5))
+        return next(entry for entry in reversed(jobs.log()) if entry.get("node") == str(index))
+
+    rng = random.Random(0)
+    with reserved_port() as port, Jobs(tmp_path) as jobs:
+        first, second, third = map(node, range(3))
+        jobs.wait_for_training(first, 3, PAST_A_COMMIT)
+        send(signal.SIGKILL, at_a_random_instant(2)["pid"])
+        jobs.wait_for_training(first, 3, 3)
+        lost = at_a_random_instant(1)
+        send(signal.SIGKILL, lost["agent"], lost["pid"], second.pid)
+        shutil.rmtree(tmp_path / "node-1", ignore_errors=True)
+        jobs.wait_for_training(first, 2, 3)
+        empty = node(3)
+        jobs.wait_for_training(first, 3, 3)
+        jobs.finish()
+        assert [agent.wait(PATIENCE) for agent in (first, third, empty)] == [0, 0, 0]
+
+    trained, resumes = {}, 0
+    for entry in (entry for entry in jobs.log() if entry["rank"] == 0):
+        if "step" in entry:
+            trained = {step: weights for step, weights in trained.items() if step < entry["step"]}
+            trained[entry["step"]] = entry["weights"]
+        elif entry["start"]:
+            assert (entry["tier"], entry["weights"]) == ("local", trained[entry["start"]])
+            assert max(trained) - entry["start"] <= 2
+            resumes += 1
+        else:
+            assert len(trained) <= 2
+    assert resumes >= 3
     batches = {step: [i for entry in entries for i in entry["batch"]] for step, entries in jobs.history().items()}
     assert batches == Trainer().train(committed_steps(s3_location)[-1]).batches
 

@@ -103,6 +103,18 @@ def test_a_copy_of_a_run_does_not_take_the_original_s_later_steps(run, local_dir
     assert train(tmp_path / "link", local_dir, 0)[0] == (7, "local")
 
 
+def test_work_that_arrives_in_the_location_later_wins(run, local_dir, tmp_path):
+    """It has a lower generation, and the job on the nodes never knew of it."""
+    with NodeJob(run, None) as first:
+        for step in (1, 9):
+            first.state["steps"].fill_(step)
+            folder = Path(first.save(step))
+    hidden = shutil.move(folder, tmp_path)
+    train(run, local_dir, 3)
+    shutil.move(hidden, folder)
+    assert train(run, local_dir, 0)[0] == (9, "location")
+
+
 def test_a_fenced_job_spoils_nothing(run, local_dir):
     with NodeJob(run, local_dir, every_steps=20, local_every_steps=1) as old:
         old.train(2).wait()

@@ -110,11 +110,11 @@ def test_a_damaged_file_is_taken_from_its_peer(cluster):
 
 @pytest.mark.parametrize("name", ["rank-00001-000.safetensors", "rank-00001.json", "manifest.json"])
 def test_damage_to_every_copy_falls_back_one_step(cluster, name):
-    cluster.train("abc", 6)
+    cluster.train("abc", 6, size=LARGE)
     for node in "abc":
         for path in cluster.files(node, name, 6):
             flip(path)
-    restored, warnings = cluster.train("abc", 0)
+    restored, warnings = cluster.train("abc", 0, size=LARGE)
     assert (restored.step, restored.tier, [event.step for event in restored.skipped]) == (5, "local", [6])
     assert "step 6 skipped" in warnings
 

@@ -7,6 +7,7 @@ import textwrap
 
 _COMMIT, _DELETE = "protocol.coordinator:Coordinator.commit", "run.deletion:delete_entry"
 _CLONE = "run.incremental:IncrementalFiles._clone"
+_LOCAL_SAVE, _SWEEP = "protocol.local.tier:LocalTier._save", "protocol.local.tier:LocalTier._sweep"
 # Each has the function, a text in it, and what replaces that text.
 MUTANTS = {
     # Committing.
@@ -73,6 +74,43 @@ MUTANTS = {
     "clone read back": ("tiers.copying:place_file", "read_and_check(folder, rank, file, data) is None", "True"),
     "two copies in the backup": ("tiers.neighbours:Neighbours.clone", "link.identity in self._avoided", "False"),
     "links that two copiers made": ("tiers.copying:copy_ranks", "neighbours.shares_too_much(file)", "False"),
+    # On the nodes.
+    "local checkpoint of the newest claim": (
+        "run.local_history:LocalHistory.job_of",
+        "found.attempt <= last",
+        "True",
+    ),
+    "job of a local checkpoint": (
+        "protocol.local.inventory:Inventory._list",
+        "holding.summary.job == self._history.job_of(found)",
+        "True",
+    ),
+    "location of the claim": ("run.local_history:LocalHistory.job_of", "self.is_here and ", ""),
+    "work that the nodes have not seen": ("run.local_history:agrees_with", "return tip is None", "return True"),
+    "new generation after any restore": (
+        "protocol.coordinator:Coordinator.continue_from",
+        " or self.settings.local_dir is not None",
+        "",
+    ),
+    "local checkpoint in the next claim": (
+        "protocol.local.tier:LocalTier.continue_from",
+        "local_line.restart(summary)",
+        "local_line.restart(None)",
+    ),
+    "newer checkpoint in the location": (
+        "protocol.restore:Restore._choose_on_nodes",
+        "local.id >= stored.summary.id",
+        "True",
+    ),
+    "pending rollback": ("protocol.restore:Restore._choose_on_nodes", "not self._handoff.is_obeyed_by(local)", "False"),
+    "copy on the peer": (_LOCAL_SAVE, "self._copies.exchange(folder, written[0])", "pass"),
+    "copy is verified": ("protocol.local.copies:_Arrival.take", "if is_damaged:", "if False:"),
+    "failed copy": (_LOCAL_SAVE, "self._copies.confirm", "int"),
+    "newest local checkpoint is kept": (_SWEEP, "found != self._newest and ", ""),
+    "successor's local checkpoints are kept": (_SWEEP, "found.generation <= attempt.generation", "True"),
+    "user's files on a node": ("tiers.node_folder:NodeFolder.sweep", "filter(is_own_file, ", "filter(None, "),
+    "second snapshot": ("protocol.job:Job.save_locally", "if self.in_flight.is_open", "if False"),
+    "other copy of a damaged file": ("protocol.local.inventory:Inventory.drop_unsound", "bool(found)", "False"),
     # Deleting.
     "latest is kept": ("run.retention:judge_commits", "if entry.id in ids", "if entry.id in ids - set(recent)"),
     "unseen work is kept": ("run.retention:judge_commits", "line.is_recorded and", "False and"),

@@ -166,7 +166,9 @@ class Nodes:
             if which != "latest" or not was_whole or later or not self.copies(floor, actor.nodes):
                 return
             unseen = [one for disk in actor.disks for one in self._model.commits(disk) if one not in known_to(floor)]
-            if actor.troubled or unseen or self._model.has_rot or self._model.has_torn_checkpoint():
+            # Two copies of a run may give two checkpoints one folder, and then neither is of any use.
+            has_twin = list(self._paths.values()).count(self._paths[floor]) > 1
+            if actor.troubled or unseen or has_twin or self._model.has_rot or self._model.has_torn_checkpoint():
                 return
             if saved is None or saved.order < floor.order or (saved is floor and tier != "local"):
                 self._model.violation("a restore passed over a whole local commit")
@@ -175,10 +177,11 @@ class Nodes:
 
     def check_at_rest(self, last):
         """After a job has restored and saved with no fault."""
-        if last.head not in self._acknowledged:
+        saved = next((one for one in self._acknowledged if one.job is last), None)
+        if saved is None:
             self._model.violation("a local save failed needlessly")
             return
-        root = self._paths[last.head].rpartition("/")[0]
+        root = self._paths[saved].rpartition("/")[0]
         for disk in last.nodes:
             folders = [files for path, files in disk.folders.items() if path.startswith(f"{disk.name}/{root}/")]
             if sum(any(name == MANIFEST or name.startswith("rank") for name in files) for files in folders) > 2:

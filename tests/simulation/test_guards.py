@@ -8,6 +8,8 @@ import pytest
 from dist_ckpt import CheckpointError
 from tests.incremental import test_backups as backups
 from tests.incremental import test_saves as saves
+from tests.local import test_histories as local_histories
+from tests.local import test_saving as local_saving
 from tests.run import test_doubt as doubt
 from tests.run import test_late_arrivals as late
 from tests.run import test_records as records
@@ -33,6 +35,10 @@ def schedules(count, *features):
     return lambda: (found for seed in range(count) for found in World(seed, features=features).run().model.violations)
 
 
+def on_nodes(*seeds):
+    return lambda: (found for seed in seeds for found in World(seed, features=["nodes"]).run().model.violations)
+
+
 # test_simulation.py shows that these find nothing in the code as it is.
 SEARCHES = {
     "latest is kept": schedules(100),
@@ -41,6 +47,16 @@ SEARCHES = {
     "own bytes for keep_every": schedules(100, "incremental"),
     "two copies in the backup": schedules(100, "incremental"),
     "links that two copiers made": lambda: World(7513, features=["incremental"]).run().model.violations,
+    "local checkpoint of the newest claim": on_nodes(88),
+    "new generation after any restore": on_nodes(236),
+    "local checkpoint in the next claim": on_nodes(32),
+    "newer checkpoint in the location": on_nodes(51),
+    "copy on the peer": on_nodes(0),
+    "failed copy": on_nodes(18),
+    "newest local checkpoint is kept": on_nodes(2),
+    "successor's local checkpoints are kept": on_nodes(21),
+    "user's files on a node": on_nodes(0),
+    "other copy of a damaged file": on_nodes(12),
     "receipt read back": nth_call("copies", False, "flipped copy"),
     "copy read back": nth_call("copies", False, "flipped copy"),
     "overtaken listing": race("a reader and a job"),
@@ -58,6 +74,12 @@ TESTS = {
         {"harm": lambda path: os.truncate(path, 5000)},
     ),
     "clones read in rotation": (saves.test_damage_is_found_in_rotation, {"victim": 2}),
+    "job of a local checkpoint": (local_histories.test_a_generation_that_another_job_has_had_too, {}),
+    "location of the claim": (local_histories.test_a_copy_of_a_run_does_not_take_the_original_s_later_steps, {}),
+    "work that the nodes have not seen": (local_histories.test_work_that_arrives_in_the_location_later_wins, {}),
+    "pending rollback": (local_histories.test_resume_step_is_obeyed_once_though_only_the_nodes_show_it, {}),
+    "copy is verified": (local_saving.test_a_file_that_its_disk_has_damaged_is_not_committed, {}),
+    "second snapshot": (local_saving.test_an_upload_in_flight_holds_up_no_local_save, {}),
     "clone read back": (backups.test_the_command_uploads_what_changed_and_hands_no_damage_on, {}),
     "new generation after an unknown outcome": (
         doubt.test_a_manifest_that_lands_after_its_files_were_swept_displaces_nothing,

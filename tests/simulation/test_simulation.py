@@ -23,6 +23,11 @@ def test_random_schedules_with_incremental_saves():
     assert tally.violations == [] and tally.clones > 1000
 
 
+def test_random_schedules_with_nodes():
+    tally = run_seeds(range(250), features=["nodes"])
+    assert tally.violations == [] and tally.restores["local"] > 100
+
+
 @pytest.mark.parametrize(
     "seed", [127493, 280398], ids=["a rollback past a command's copy", "an acknowledgement after the successor rotted"]
 )
