@@ -117,6 +117,13 @@ def test_the_backup_example(run, tmp_path):
     assert (committed_steps(run), committed_steps(names["backup"])) == ([2, 3], [1, 2, 3])
 
 
+def test_the_example_with_nodes(run, local_dir):
+    names = {"Checkpointer": Checkpointer, "run": run, "local_dir": local_dir, "state": {"model": mlp()}}
+    for last_step in (3, 5):
+        exec(*blocks("nodes.md", "python"), names | {"last_step": last_step, "train_one_step": (step := mock.Mock())})
+    assert (step.call_count, committed_steps(run)) == (2, [])
+
+
 def test_the_state_examples(tmp_path):
     for number, (block, name) in enumerate(zip(blocks("state.md", "python"), ["replay", "curriculum"], strict=True)):
         names = {"torch": torch, "run": tmp_path / str(number), "__name__": __name__}

@@ -242,6 +242,8 @@ class Restore:
             if self._handoff and self._rollback is not None and not self._handoff.is_obeyed_by(local):
                 return False
             is_new = stored is None or local.id >= stored.summary.id
+            if stored and self._which != "latest" and local.id == stored.summary.id:
+                return False  # whoever names a step may keep `Restored.location`, and local folders do not last
             return is_new and self._which in ("latest", local.step) and agrees_with(local, view)
 
         local = self._nodes.offer(is_wanted)
