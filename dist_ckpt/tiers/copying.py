@@ -54,8 +54,7 @@ def copy_ranks(
             raise StorageError(f"The copy to {folder.url} was stopped before it finished.")
         with buffers.borrow() as buffer:
             data = buffer[: file.size]
-            needed = present.get(file.name) != file.size or neighbours.shares_too_much(file)
-            needed = needed or read_and_check(folder, rank, file, data) is not None
+            needed = present.get(file.name) != file.size or read_and_check(folder, rank, file, data) is not None
             if needed:
                 place_file(folder, rank, file, data, neighbours, (checkpoint.folder, file))
         if progress:
@@ -72,16 +71,27 @@ def copy_ranks(
         return len(data)
 
     written = sum(folder.runtime.map(copy_file, files, workers))
+    # Another copier may have cloned from the same origins meanwhile. Each looks afterwards, so one of them sees it.
+    afterwards = Neighbours(folder, checkpoint.summary.id, rules)
+    for rank, file in files:
+        if afterwards.shares_too_much(file):
+            with buffers.borrow() as buffer:
+                place_file(folder, rank, file, buffer[: file.size], None, (checkpoint.folder, file))
     if files:
         folder.sync()  # also what an earlier copy left, which may have been killed before this
     return written + sum(folder.runtime.map(copy_receipt, ranks, workers))
 
 
 def place_file(
-    folder: Store, rank: int, file: ShardFile, data: memoryview, neighbours: Neighbours, source: tuple[Store, ShardFile]
+    folder: Store,
+    rank: int,
+    file: ShardFile,
+    data: memoryview,
+    neighbours: Neighbours | None,
+    source: tuple[Store, ShardFile],
 ) -> None:
     """Clone a file into the folder or else copy it from `source`, through `data`. Either way it is read back."""
-    if neighbours.clone(rank, file) and read_and_check(folder, rank, file, data) is None:
+    if neighbours and neighbours.clone(rank, file) and read_and_check(folder, rank, file, data) is None:
         return
     if damage := read_and_check(source[0], rank, source[1], data):
         raise CorruptCheckpointError(str(damage))

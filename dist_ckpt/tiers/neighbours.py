@@ -35,7 +35,7 @@ class Neighbours:
         return False
 
     def shares_too_much(self, file: ShardFile) -> bool:
-        """Of a file that is there. Two copiers that work at once may each have cloned it from the same origin."""
+        """Whether a file in the folder is a link to one that it must not share."""
         link = self._links(self._found).get(file.name) if file.digest else None
         return link is not None and link.names > 1 and link.identity in self._avoided
 

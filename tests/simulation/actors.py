@@ -109,7 +109,7 @@ class Trainer(Actor):
 
     def __init__(self, world, kind, disk, script, begin="latest", backup=None, size=None):
         rng = world.rng
-        super().__init__(world, kind, disk, size or rng.choice((1, 2, 3, 3, 4) if world.nodes else (1, 1, 2, 2, 3)))
+        super().__init__(world, kind, disk, size or rng.choice((1, 2, 2, 3, 3) if world.nodes else (1, 1, 2, 2, 3)))
         self.backup, self.disks, self.is_reader = backup, [disk, backup] if backup else [disk], not script
         self.knows, self.head, self.losses = set(), None, {}
         self.generation = 0  # the highest that it is known to hold

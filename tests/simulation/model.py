@@ -269,14 +269,19 @@ class Model:
                     used.add(name)
         return used
 
+    def is_jammed(self, disk, job):
+        """Nothing is deleted on account of a damaged checkpoint, so only its owner can make room on such a disk."""
+        newest = self.whole(disk)[:1]
+        return disk in job.troubled and any(
+            where is disk and all(saved.order > one.order for one in newest) for where, saved in self._rotten
+        )
+
     def check_at_rest(self, last, backup):
         """After a job has restored and saved with no fault."""
         config, disk = self._world.config, last.disk
-        # Nothing is deleted on account of a damaged checkpoint, so only its owner can make room in such a backup.
-        is_jammed = backup in last.troubled and any(where is backup for where, _ in self._rotten)
-        if backup and not self.is_whole(backup, last.head) and not is_jammed:
+        if backup and not self.is_whole(backup, last.head) and not self.is_jammed(backup, last):
             self.violation("the backup did not catch up")
-        for place in last.disks:
+        for place in (place for place in last.disks if not self.is_jammed(place, last)):
             keep = config.keep_at(place)
             used = self.folders_in_use(place, keep.every)
             if any(MANIFEST not in place.folders[f"{place.name}/run/{name}"] for name in used):

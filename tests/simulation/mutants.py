@@ -73,7 +73,7 @@ MUTANTS = {
     "clones read in rotation": (_CLONE, "clones[number].copy.checked = found.attempt", "pass"),
     "clone read back": ("tiers.copying:place_file", "read_and_check(folder, rank, file, data) is None", "True"),
     "two copies in the backup": ("tiers.neighbours:Neighbours.clone", "link.identity in self._avoided", "False"),
-    "links that two copiers made": ("tiers.copying:copy_ranks", "neighbours.shares_too_much(file)", "False"),
+    "links that two copiers made": ("tiers.copying:copy_ranks", "afterwards.shares_too_much(file)", "False"),
     # On the nodes.
     "local checkpoint of the newest claim": (
         "run.local_history:LocalHistory.job_of",

@@ -117,7 +117,7 @@ class Nodes:
             is_its_file = path.startswith(f"{disk.name}/{self._paths[saved]}/")
             if not is_its_file or disk.get(path) != self._files[saved].get(path.rpartition("/")[2]):
                 continue
-            if saved.job is actor and saved in actor.stretch.trail and not actor.has_ended:
+            if saved.job is actor and saved in actor.stretch.counted and not actor.has_ended:
                 self._model.violation("a job deleted its newest local checkpoint")
             is_successor = saved.job.disk is actor.disk and saved.job.disk_losses == actor.disk_losses
             if is_successor and saved.order[0] > actor.generation and saved.job.generation > actor.generation:

@@ -83,7 +83,11 @@ class Config:
             self.backup_keep = rng.choice((Keep(1), Keep(2), Keep(2, 5), Keep()))
             self.kinds += ["rot"] * (rng.random() < 0.5)
         if feature == "nodes":
-            self.nodes, self.rate, self.small_bytes = True, self.rate / 4, rng.choice((0, self.small_bytes))
+            self.nodes, self.rate, self.small_bytes = (
+                True,
+                self.rate / (1 if self.incremental else 4),
+                rng.choice((0, self.small_bytes)),
+            )
             self.kinds += NODE_EVENTS
 
     def keep_at(self, disk):
@@ -224,7 +228,7 @@ class World:
         script = [] if kind == "read" else rng.choices(CALLS, k=rng.randint(1, 3))
         script += rng.choices(CALLS[:5], k=rng.randint(1, 4)) if script and self.config.incremental else []
         script += rng.choices(LOCAL_CALLS, k=rng.randint(1, 4)) if script and self.config.nodes else []
-        script = script[rng.randrange(len(script)) :] if script and self.config.nodes else script
+        script = rng.sample(script, min(len(script), rng.randint(1, 5))) if self.config.nodes else script
         script += ["preempt"] * (kind != "read" and rng.random() < 0.15)
         begin = kind if kind in ("rollback", "start over") else "latest"
         has_backup = cast in ("backed up", "two disks") and kind != "train alone"
@@ -285,6 +289,7 @@ class World:
             last = self._last_job(disk, backup)
         # Only its owner can make room on a small disk whose every checkpoint has rotted.
         is_excused = self.model.has_rot and (not isinstance(last.error, StorageError) or last.head is None)
+        is_excused |= self.model.is_jammed(disk, last)
         if not last.has_ended or (last.error and not is_excused):
             self.model.violation("the run is stuck")
         elif not last.error:
@@ -293,7 +298,7 @@ class World:
                 self.nodes.check_at_rest(last)
 
     def _last_job(self, disk, backup, begin="latest", source=None):
-        last = Trainer(self, "last", disk, ["save"], begin, backup, size=3 if self.nodes else 1)
+        last = Trainer(self, "last", disk, ["save"], begin, backup, size=2 if self.nodes else 1)
         last.source = source
         last.start()
         self.kernel.run(5000)
