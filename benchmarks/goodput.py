@@ -12,6 +12,7 @@ import os
 import random
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ from tests.support.ranks import RankGroup
 
 NODES, STEP_SECONDS, STORE_RATE = 2, 2.0, 100e6
 UPLOAD_EVERY = 15  # steps, for the job that saves on its nodes
-FAILURE_SECONDS, LAUNCH_SECONDS = 1800, 0  # the mean time between failures; what a launcher adds to each restart
+FAILURE_SECONDS, LAUNCH_SECONDS = 600, 0  # the mean time between failures; what a launcher adds to each restart
 PROJECTED = {"failure_seconds": 86400 / 128, "launch_seconds": 60}  # 128 nodes, each of which is lost once a day
 
 
@@ -157,7 +158,7 @@ def _best_interval(cost, lag, **rates):
 
 def _measure(contender, job, failures, rng):
     # The first save touches new memory, and is left out. One cycle of the job with nodes includes an upload.
-    trial, first, last = (1, 3, 2 + 2 * UPLOAD_EVERY) if contender.is_local else (5, 10, 24)
+    trial, first, last = (1, 3, 2 + 2 * UPLOAD_EVERY) if contender.is_local else (5, 10, 19)
     times = job.run(trial, last, STEP_SECONDS)
     cost, lag = _cost(times, trial, first, last)
     every = 1 if contender.is_local else _best_interval(cost, lag)
@@ -199,5 +200,5 @@ def measure(endpoint, repeats):
             with tempfile.TemporaryDirectory(prefix="goodput-", dir="/dev/shm") as nodes:
                 job = _Job(contender, f"s3://bucket/goodput-{number}", Path(nodes), endpoints)
                 figures[name] = _measure(contender, job, repeats * (3 if contender.is_local else 1), rng)
-            print(f"{name}: measured", flush=True)
+            print(f"{name}: {json.dumps(figures[name])}", file=sys.stderr, flush=True)  # it takes minutes
     return figures

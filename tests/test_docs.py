@@ -121,7 +121,7 @@ def test_the_example_with_nodes(run, local_dir):
     names = {"Checkpointer": Checkpointer, "run": run, "local_dir": local_dir, "state": {"model": mlp()}}
     for last_step in (3, 5):
         exec(*blocks("nodes.md", "python"), names | {"last_step": last_step, "train_one_step": (step := mock.Mock())})
-    assert (step.call_count, committed_steps(run)) == (2, [])
+    assert (step.call_count, committed_steps(run)) == (2, [3, 5])
 
 
 def test_the_state_examples(tmp_path):

@@ -92,6 +92,10 @@ class BackgroundSave:
         if self._flight is not None and self.is_writing:
             patiently(self._flight.ended.wait)
 
+    def outlasts(self, seconds: float) -> bool:
+        """Whether the save is still being written after that long."""
+        return self._flight is not None and self.is_writing and not self._flight.ended.wait(seconds)
+
     def wait(self) -> None:
         """Wait, and raise the save's failure, once. The save stays open, since other ranks may not be waiting."""
         flight = self._flight

@@ -23,7 +23,7 @@ from dist_ckpt.run.cloning import CloneRules
 from dist_ckpt.run.commit import Attempt, ShardReport
 from dist_ckpt.run.generations import note_commit
 from dist_ckpt.run.lease import Held, Lease
-from dist_ckpt.run.local_history import LocalLine
+from dist_ckpt.run.local_history import LocalHistory, LocalLine
 from dist_ckpt.run.places import BACKUP_PROBE_SECONDS, Places, require_same_run, require_two_places
 from dist_ckpt.run.run import Run
 from dist_ckpt.run.view import ALL, RunView
@@ -35,7 +35,7 @@ class LocalAttempt(NamedTuple):
 
 
 class Coordinator:
-    """Every rank has one, so that all can name the same step, but only the leader's is ever called."""
+    """Every rank has one, so that all can name the same step, but only the leader's methods are ever called."""
 
     def __init__(self, settings: Settings, report: Reporter) -> None:
         self.settings, self.run = settings, Run(settings.store)
@@ -205,6 +205,8 @@ class Coordinator:
                 lease.note(self.backup.store)
             except StorageError:
                 theirs = None
+        if self.settings.local_dir and not (branch.has_restored or self.settings.start_over or lease.held):
+            self._require_no_work_on_nodes()
         views = [ours, theirs] if theirs else [ours]
         self._inherit(views)
         for view in views:
@@ -217,6 +219,15 @@ class Coordinator:
             lease.join_earlier_run()
         self._supersede(register=theirs is not None)
         self._needs_generation = False
+
+    def _require_no_work_on_nodes(self) -> None:
+        """The first local save would sweep it away."""
+        earlier = LocalHistory.read(self.run.store)
+        if earlier and earlier.is_here and earlier.claim.job_id != self.lease.job_id:
+            raise UsageError(
+                f"An earlier job of {self.run.url} may have left checkpoints on its nodes, and this job has not "
+                "restored one. Call restore() before saving, or pass start_over=True to begin a new history here."
+            )
 
     def _inherit(self, views: list[RunView]) -> None:
         branch, heads = self.branch, [(view.head, view.url) for view in views if view.head]
@@ -234,7 +245,7 @@ class Coordinator:
 
     def _run_id(self, views: list[RunView]) -> str:
         """A job that began a moment earlier may yet commit, so its claim counts too."""
-        known = self.branch.head or next((view.head for view in views if view.head), None)
+        known = self.branch.head or next((view.head for view in views if view.head), self.local_line.newest)
         for place in [self.run, self.backup][: len(views)] if known is None else ():
             if place and (claim := read_claim(place.store, self.lease.generation - (self.lease.held is None))):
                 return claim.run_id

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from dist_ckpt.errors import CheckpointError, PartialRestoreError, Preempted, Ra
 from dist_ckpt.events import Event, Reporter, TierName, log
 from dist_ckpt.format.manifest import Summary, job_tag
 from dist_ckpt.protocol.background import BackgroundSave
-from dist_ckpt.protocol.coordinator import Coordinator
+from dist_ckpt.protocol.coordinator import Coordinator, LocalAttempt
 from dist_ckpt.protocol.group import Group
 from dist_ckpt.protocol.local.tier import LocalTier
 from dist_ckpt.protocol.milestone import MilestoneCall, Outcome
@@ -27,12 +28,22 @@ from dist_ckpt.storage import Store
 from dist_ckpt.tiers.backup import Backup, FollowingBackup, LeadingBackup
 from dist_ckpt.tiers.tier import Tier
 
+_STUCK_SECONDS = 5.0
+
+
+class Unsaved(NamedTuple):
+    """The work that a restore from the nodes has brought back, and that the location lacks."""
+
+    after_step: int
+    seconds: float
+
 
 class Anchor(NamedTuple):
     """The step at which the state was last saved or restored, and when."""
 
     step: int | None
     time: float
+    unsaved: Unsaved | None = None
 
 
 class Job:
@@ -93,13 +104,22 @@ class Job:
             self._has_claimed = True
 
     def save(self, step: int, metrics: object) -> str:
-        with self._saving(step, metrics, copy=False) as save:
-            return self._finish(save)
+        """The nodes come second, so that no restart finds a job's last step there and never saves it."""
+        staged, save, on_nodes = self._begin(step, metrics, copy=False)
+        try:
+            location = self._finish(save)
+        except BaseException:
+            if on_nodes:
+                staged.let_go()
+            raise
+        with self._beside(staged, on_nodes):
+            return location
 
     def save_async(self, step: int, metrics: object) -> Future[str]:
-        with self._saving(step, metrics, copy=True) as save:
+        staged, save, on_nodes = self._begin(step, metrics, copy=True)
+        with self._beside(staged, on_nodes):
             future = self.in_flight.start(step, functools.partial(self._finish, save))
-            if self._shard.reads_live_state:  # only this rank waits: the others may have had memory for their copies
+            if staged.reads_live_state:  # only this rank waits: the others may have had memory for their copies
                 self.in_flight.outlast()
         return future
 
@@ -114,16 +134,18 @@ class Job:
             staged = Staged(self.group, local.spare if self.in_flight.is_open else self._shard, self.runtime)
             if staged.take(copy=True, writers=1):
                 self._announce(staged, step, local.url_of(attempt), "local")
-            with self._keeping_still(staged):
-                local.start(staged, attempt)
+            with self._beside(staged, attempt):
+                pass
 
     def save_and_stop(self, step: int, metrics: object) -> None:
-        if self.local and self.in_flight.is_open:  # the node may be gone before that upload and the next have ended
-            self.save_locally(step, metrics)
+        if self.local and self.in_flight.is_open and not self._is_local_stuck():
+            self.save_locally(step, metrics)  # the node may be gone before that upload and the next have ended
         with self.coordinator.housekeeper.hurried():
             with contextlib.suppress(CheckpointError):  # it has been logged, and this save makes up for it
                 self.in_flight.collect()
-            self.save(step, metrics)
+            staged, save, on_nodes = self._begin(step, metrics, copy=False, is_local_stuck=self._is_local_stuck())
+            with self._beside(staged, on_nodes):
+                self._finish(save)
         if self.group.rank == 0:
             log.warning("Preempted: step %d is committed.", step)
         if self.settings.handoff:
@@ -152,12 +174,15 @@ class Job:
                 self._evaluated = None if self._has_restored or self._has_claimed else summary
                 return restore
         self._has_restored, self._has_claimed, self._evaluated = True, False, None
-        self.anchor = Anchor(summary.step if summary else None, self.runtime.monotonic())
+        base, unsaved = restore.base, None
+        if summary and restore.tier == "local" and not (base and base.id == summary.id):
+            unsaved = Unsaved(base.step, summary.created - base.created) if base else Unsaved(0, math.inf)
+        self.anchor = Anchor(summary.step if summary else None, self.runtime.monotonic(), unsaved)
         if self.group.rank == 0:
             restore.hand_over(summary)
         if self.local:
             self.local.continue_from(summary if restore.tier == "local" else None)
-        if self._backup and (stored := restore.base if restore.tier == "local" else summary):
+        if self._backup and (stored := base if restore.tier == "local" else summary):
             self._backup.restored(stored.id)
         return restore if summary else None
 
@@ -172,6 +197,9 @@ class Job:
         if self.is_closed:
             return
         try:
+            if self.anchor.unsaved and self.group.rank == 0:
+                text = "Step %d came from the nodes, and nothing has been saved to %s since. To keep it, call save()."
+                log.warning(text, self.anchor.step, self.settings.store.url)
             self.group.vote_to_close()
             try:
                 self.wait()
@@ -213,39 +241,52 @@ class Job:
         if self._is_partly_restored:
             raise PartialRestoreError("The state is partly restored, so saves are refused until a restore succeeds.")
 
-    @contextlib.contextmanager
-    def _saving(self, step: int, metrics: object, *, copy: bool) -> Iterator[Save]:
-        """Every save to the location is made on the nodes too, from the same snapshot."""
-        group, local = self.group, self.local
+    def _begin(
+        self, step: int, metrics: object, *, copy: bool, is_local_stuck: bool = False
+    ) -> tuple[Staged, Save, LocalAttempt | None]:
+        """A save to the location is made on the nodes too, from the same snapshot."""
+        group, local, shard = self.group, self.local, self._shard
         self.claim()
-        self._collect_local()
-        staged = Staged(group, self._shard, self.runtime)
+        if local and is_local_stuck:
+            shard = local.spare if local.is_using(shard) else shard
+            local = None
+        else:
+            self._collect_local()
+        staged = Staged(group, shard, self.runtime)
         save = Save(staged, group.on_leader(self.coordinator.begin, step, metrics), self.coordinator, self._report)
-        attempt = group.on_leader(local.begin, step, metrics, save.attempt, slow=False) if local else None
-        if staged.take(copy=copy, writers=2 if attempt else 1):
+        on_nodes = group.on_leader(local.begin, step, metrics, save.attempt, slow=False) if local else None
+        if staged.take(copy=copy, writers=2 if on_nodes else 1):
             self._announce(staged, step, save.folder.url, "location")
         self.anchor = Anchor(step, self.runtime.monotonic())
-        with self._keeping_still(staged):
-            if local and attempt:
-                local.start(staged, attempt)
-            yield save
+        return staged, save, on_nodes
 
     def _announce(self, staged: Staged, step: int, url: str, tier: TierName) -> None:
         size, seconds = staged.division.planned_bytes[self.group.rank], self.runtime.monotonic() - staged.started
         self._report(Event("staged", step, url, size, seconds, tier=tier))
 
     @contextlib.contextmanager
-    def _keeping_still(self, staged: Staged) -> Iterator[None]:
-        """Training goes on only when no write that may count is reading the live state."""
-        is_live = staged.shard.reads_live_state
+    def _beside(self, staged: Staged, attempt: LocalAttempt | None) -> Iterator[None]:
+        """Start the local save, if there is one. After the block, no write that may count reads the live state."""
+        local, failure = self.local if attempt else None, None
         try:
-            yield
-            if is_live and self.local:
-                self.local.in_flight.outlast()
+            if local and attempt:
+                local.start(staged, attempt)
+            try:
+                yield
+            except CheckpointError as error:  # the nodes may still take what the location has refused
+                failure = error
+            if local and staged.reads_live_state:
+                local.in_flight.outlast()
         except BaseException:
-            if is_live:
+            if staged.reads_live_state:
                 staged.spoil()
             raise
+        if failure:
+            raise failure
+
+    def _is_local_stuck(self) -> bool:
+        """A node's disk that hangs must not use up the time that a preempted job has left."""
+        return bool(self.local and self.group.decide(any, self.local.in_flight.outlasts, _STUCK_SECONDS, slow=True))
 
     def _collect_local(self) -> None:
         if self.local:

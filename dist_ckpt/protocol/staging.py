@@ -79,7 +79,7 @@ class Staged:
     def __init__(self, group: Group, shard: Shard, runtime: Runtime) -> None:
         self.shard, self.started = shard, runtime.monotonic()
         self._failure: Exception | None = None
-        self._is_tainted = False
+        self._is_tainted = self.reads_live_state = False
         division = group.decide(shard.divide, shard.capture)
         if division is None:  # the first save, or the state has changed shape
             assignment = group.decide(shard.plan, shard.outline)
@@ -94,7 +94,8 @@ class Staged:
             self.shard.take(self.division, copy=copy)
         except Exception as error:
             self._failure = error  # it reaches the other ranks with the outcome of their writes
-        return self._failure is None and copy and not self.shard.reads_live_state
+        self.reads_live_state = self.shard.reads_live_state
+        return self._failure is None and copy and not self.reads_live_state
 
     def spoil(self) -> None:
         """The state may change from now on, so a write that is still reading it must not count."""

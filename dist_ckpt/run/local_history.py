@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dist_ckpt.events import log
 from dist_ckpt.format.claim import Claim, read_claim
 from dist_ckpt.format.manifest import Stretch, Summary, job_tag
-from dist_ckpt.format.names import CheckpointId
+from dist_ckpt.format.names import CheckpointId, generation_path
 from dist_ckpt.run.generations import newest_claimed
 from dist_ckpt.run.handoff import is_same_location
 from dist_ckpt.run.line import Line
@@ -26,6 +27,9 @@ class LocalHistory(NamedTuple):
         generation = newest_claimed(run)
         claim = read_claim(run, generation) if generation else None
         if claim is None:
+            if generation:
+                path = run.url_of(generation_path(generation))
+                log.warning("%s is damaged, so any checkpoints that its job saved on its nodes are not used.", path)
             return None
         return LocalHistory(generation, claim, bool(claim.local and is_same_location(run.url, claim.local.location)))
 
@@ -57,18 +61,18 @@ class LocalLine:
     """The local checkpoints that a job's live state descends from, for its next claim to name."""
 
     def __init__(self) -> None:
-        self._committed: Summary | None = None
+        self.newest: Summary | None = None  # that was committed or restored
         self._begun: Summary | None = None  # it may be whole on the nodes before the job hears of that
 
     def restart(self, restored: Summary | None) -> None:
-        self._committed, self._begun = restored, None
+        self.newest, self._begun = restored, None
 
     def begun(self, summary: Summary) -> None:
         self._begun = summary
 
     def committed(self, summary: Summary) -> None:
-        self._committed = summary
+        self.newest = summary
 
     def record(self) -> tuple[Stretch, ...]:
-        known = {one.generation: one for one in (self._committed, self._begun) if one}
+        known = {one.generation: one for one in (self.newest, self._begun) if one}
         return tuple((one.generation, one.attempt, one.job) for one in known.values())

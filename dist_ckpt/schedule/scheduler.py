@@ -82,8 +82,13 @@ class Scheduler:
     def _has_advanced(self, step: int) -> bool:
         if self._anchor is not self._job.anchor:  # the state was saved or restored since the last step
             self._count_open_vote()
-            self._last_step, self._last_save = self._anchor = self._job.anchor
+            self._last_step, self._last_save, unsaved = self._anchor = self._job.anchor
             self._carried &= ~Votes.DUE
+            if unsaved and (  # the last job died before its upload had ended, or before one was due
+                _passes_multiple(self.policy.every_steps, unsaved.after_step, self._last_step or 0)
+                or (self.policy.every_seconds is not None and unsaved.seconds >= self.policy.every_seconds)
+            ):
+                self._carried |= Votes.DUE
         if self._last_step is not None and step < self._last_step and not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -104,7 +104,7 @@ class LiveShard(Shard):
                 own_values[key] = value.tree
         own_tensors = {key: (capture.tensors[key].dtype, capture.tensors[key].shard.shape) for key in sorted(own)}
         copies = self._snapshot.copy(tensors) if copy else None
-        if copies is None and self._is_spare:
+        if copy and copies is None and self._is_spare:
             raise CheckpointError(
                 f"There is too little free host memory for a second copy of {sum(one.nbytes for one in tensors) >> 20} "
                 "MiB, so local saves are skipped while an upload is in flight."

@@ -13,4 +13,4 @@ def test_the_nodes_of_a_frozen_run_are_resumed_with_one_of_them_lost(thaw):
     assert cluster.restore("ca") == ((4, "local"), "")
     assert cluster.restore("bc", which=3)[0] == (3, "local")  # of the job before, which the claim names
     cluster.train("ca", 8)
-    assert sound_steps(cluster.location) == [2, 8]
+    assert sound_steps(cluster.location) == [2, 5, 8]  # step 4 was due there, and is made up for

@@ -73,7 +73,8 @@ class Cluster:
                 restored = job.resume(which)
                 assert salt or torch.equal(job.state["weights"], weights_at(job.step, len(job.state["weights"])))
                 job.train(until, salt)
-            return restored, warnings.text
+                text = warnings.text if until <= (restored.step if restored else 0) else None
+            return restored, warnings.text if text is None else text  # of a job that only reads, those of its restore
 
         results = self.run(nodes, work)
         assert len({one and (one.step, one.tier, one.location) for one, _ in results}) == 1

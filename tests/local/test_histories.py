@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from dist_ckpt import Best, FencedError, FormatVersionError
-from tests.local.support import NodeJob, weights_at
+from dist_ckpt import Best, FencedError, FormatVersionError, UsageError
+from tests.local.support import NodeJob, flip, weights_at
 from tests.support.commands import dist_ckpt
 from tests.support.runs import committed_steps
 
@@ -113,6 +113,27 @@ def test_work_that_arrives_in_the_location_later_wins(run, local_dir, tmp_path):
     train(run, local_dir, 3)
     shutil.move(hidden, folder)
     assert train(run, local_dir, 0)[0] == (9, "location")
+
+
+def test_a_job_that_forgets_to_restore_sweeps_nothing_away(run, local_dir):
+    train(run, local_dir, 2)
+    with NodeJob(run, local_dir, **SCHEDULE) as job, pytest.raises(UsageError, match="on its nodes"):
+        job.train(1)
+    assert train(run, local_dir, 0)[0] == (2, "local")
+
+
+def test_a_damaged_claim_is_a_warning(run, local_dir, caplog):
+    train(run, local_dir, 6)
+    flip(Path(run, "generations/000001"))
+    assert train(run, local_dir, 0)[0] == (4, "location") and "000001 is damaged" in caplog.text
+
+
+def test_a_claim_that_was_never_finished_changes_nothing(run, local_dir):
+    train(run, local_dir, 2)
+    Path(run, "fence/000002").touch()
+    with NodeJob(run, local_dir, **SCHEDULE) as job:
+        job.maybe_save(job.resume().step)
+    assert train(run, local_dir, 3)[0] == (2, "local") and len(list(local_dir.iterdir())) == 1
 
 
 def test_a_fenced_job_spoils_nothing(run, local_dir):

@@ -1,6 +1,8 @@
 """When local saves are made, what they leave on each node, and what happens when they cannot be made."""
 
+import contextlib
 import os
+import re
 import signal
 import threading
 
@@ -8,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dist_ckpt import Checkpointer, Preempted, UsageError
+from dist_ckpt import Checkpointer, Preempted, StorageError, UsageError
+from dist_ckpt.protocol import job as job_module
 from dist_ckpt.protocol.local import tier
 from dist_ckpt.transfer import host
 from tests.local.support import NodeJob, Warnings, flip, weights_at
@@ -169,6 +172,57 @@ def test_preemption_reaches_the_nodes_while_an_upload_is_stuck(cluster, disks):
     assert Died(-signal.SIGKILL) in cluster.run("ab", work, may_die=True)
     assert committed_steps(cluster.location) == []
     assert cluster.restore("b")[0] == (3, "local")
+
+
+@pytest.mark.parametrize("stuck_step", [1, 2, 3], ids=["alone", "beside an upload", "from the second snapshot"])
+def test_a_disk_that_hangs_does_not_hold_up_a_preemption(cluster, disks, monkeypatch, stuck_step):
+    monkeypatch.setattr(job_module, "_STUCK_SECONDS", 0.5)
+    released = threading.Event()
+    disks.add(f"write .*/nodes/b/.*step-0000000{stuck_step}", lambda call: released.wait(50) and call(), ALWAYS)
+
+    def work(local_dir):
+        with NodeJob(cluster.location, local_dir, every_steps=2, local_every_steps=1) as job:
+            job.train(stuck_step)
+            os.kill(os.getpid(), signal.SIGTERM)
+            with pytest.raises(Preempted):
+                job.train(stuck_step + 1)
+            assert stuck_step not in job.steps_of("committed_locally") + job.steps_of("local_failed")
+            released.set()
+
+    cluster.run("ab", work)
+    assert cluster.restore("ab")[0] == (stuck_step + 1, "location")
+    assert cluster.restore("ab", which=stuck_step)[0][0] == stuck_step  # and it has that step's weights
+
+
+def test_a_preemption_that_the_location_refuses_still_reaches_the_nodes(run, local_dir, disks):
+    disks.add(f"write {re.escape(str(local_dir))}", lambda call: threading.Event().wait(0.3) or call())
+    with disks.failing(f"write {run}/step"), pytest.raises(StorageError), NodeJob(run, local_dir, every_steps=9) as job:
+        os.kill(os.getpid(), signal.SIGTERM)
+        job.train(1)
+    assert job.steps_of("committed_locally") == [1]
+
+
+def test_a_blocking_save_that_fails_is_not_on_the_nodes_either(run, local_dir, disks):
+    with NodeJob(run, local_dir, local_every_steps=1) as job:
+        job.train(1).take_step()
+        with disks.failing(f"write {run}/step"), pytest.raises(StorageError):
+            job.save(2)
+    assert job.steps_of("committed_locally") == [1]
+
+
+@pytest.mark.parametrize("schedule", [{"every_steps": 4}, {"every_seconds": 1e6}], ids=str)
+def test_an_upload_that_was_cut_off_is_made_up_for(run, local_dir, disks, schedule, caplog):
+    first = NodeJob(run, local_dir, local_every_steps=1, **schedule)
+    with disks.failing(f"write {run}/step"), contextlib.suppress(StorageError), first:
+        first.train(4)
+    with NodeJob(run, local_dir, **schedule) as job:
+        assert job.resume().step == 4
+    assert "Step 4 came from the nodes, and nothing has been saved" in caplog.text
+    for last in (6, 7):
+        with NodeJob(run, local_dir, local_every_steps=1, **schedule) as job:
+            job.resume()
+            job.train(last)
+    assert committed_steps(run) == [5]
 
 
 def test_preemption_means_the_location_even_with_only_a_local_schedule(run, local_dir):

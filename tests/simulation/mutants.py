@@ -106,7 +106,7 @@ MUTANTS = {
     "copy on the peer": (_LOCAL_SAVE, "self._copies.exchange(folder, written[0])", "pass"),
     "copy is verified": ("protocol.local.copies:_Arrival.take", "if is_damaged:", "if False:"),
     "failed copy": (_LOCAL_SAVE, "self._copies.confirm", "int"),
-    "newest local checkpoint is kept": (_SWEEP, "found != self._newest and ", ""),
+    "newest local checkpoint is kept": (_SWEEP, "not is_kept and ", ""),
     "successor's local checkpoints are kept": (_SWEEP, "found.generation <= attempt.generation", "True"),
     "user's files on a node": ("tiers.node_folder:NodeFolder.sweep", "filter(is_own_file, ", "filter(None, "),
     "second snapshot": ("protocol.job:Job.save_locally", "if self.in_flight.is_open", "if False"),

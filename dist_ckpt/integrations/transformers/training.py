@@ -80,7 +80,7 @@ class CheckpointedTraining(contextlib.ExitStack):
             RANKS: PerRank(self._ranks, on_resize=resized),
         }
         self._state.update({name: one for name, one in objects.items() if one is not None})
-        if self._checkpointer.restore() is not None:
+        if (restored := self._checkpointer.restore()) is not None:
             if self._state[BATCH]["global_batch_size"] != self._batch.global_batch_size:
                 raise StateMismatchError("Another job saved another global batch while this one started. Start again.")
             self._rng = keep_global_rng()
@@ -94,6 +94,9 @@ class CheckpointedTraining(contextlib.ExitStack):
         if self._is_finished():
             how = "was stopped early" if self._progress.has_stopped_early else "finished"
             self._warn("This run %s at step %d, so there is nothing left to train.", how, self._step)
+            if restored and restored.tier == "local":  # the last job may have died during its last upload
+                self._catch_up()
+                self._checkpointer.save(self._step, metrics=restored.metrics)
             return trainer.state.num_train_epochs, 0
         self._checkpointer.maybe_save(self._step)  # saves nothing, but catches SIGTERM from here on
         return feed.epoch, feed.steps * feed.accumulation

@@ -40,12 +40,11 @@ class LocalTier:
         self.seen: set[CheckpointId] = set()  # here, by a restore; a claim that succeeds after it is newer than all
         self._coordinator, self._report, self._runtime = coordinator, report, self.local_dir.runtime
         self._copies = PeerCopies(group, self.nodes)
-        self._newest: CheckpointId | None = None  # of those that the live state descends from
+        self._shard: Shard | None = None
         self._rests_until = 0.0
 
     def continue_from(self, summary: Summary | None) -> None:
         """Note a full restore. `summary` is None unless it came from the nodes."""
-        self._newest = summary.id if summary else None
         self._coordinator.local_line.restart(summary)
 
     def begin(self, step: int, metrics: object, beside: Attempt | None) -> LocalAttempt | None:
@@ -58,7 +57,12 @@ class LocalTier:
         return NodeFolder(self.local_dir, attempt.subfolder).store.url_of(attempt.summary.id.folder)
 
     def start(self, staged: Staged, attempt: LocalAttempt) -> None:
+        self._shard = staged.shard
         self.in_flight.start(attempt.summary.step, functools.partial(self._finish, staged, attempt))
+
+    def is_using(self, shard: Shard) -> bool:
+        """Whether the last save was started from it."""
+        return shard is self._shard
 
     def release(self) -> None:
         self.spare.release()
@@ -83,7 +87,6 @@ class LocalTier:
                     self._sweep(node, found)  # the run itself may need the room
             announce("local_failed", detail=str(error))
         else:
-            self._newest = found
             self._coordinator.local_line.committed(attempt.summary)
             announce("committed_locally", size)
         finally:
@@ -114,9 +117,11 @@ class LocalTier:
 
     def _sweep(self, node: NodeFolder, attempt: CheckpointId) -> None:
         """A successor may be using the same folder, and its generation is higher."""
+        newest = self._coordinator.local_line.newest
 
         def is_doomed(found: CheckpointId) -> bool:
-            return found != self._newest and (found.generation <= attempt.generation or found in self.seen)
+            is_kept = newest is not None and found == newest.id
+            return not is_kept and (found.generation <= attempt.generation or found in self.seen)
 
         self._as_keeper(node.sweep, is_doomed)
 
