@@ -18,6 +18,7 @@ from dist_ckpt.run.retention import Best, Keep, rule_of
 from dist_ckpt.sources.readable import Readable
 from dist_ckpt.storage import Location, Store, open_store
 from dist_ckpt.storage.local import LocalStore
+from dist_ckpt.storage.recycling import RecyclingStore
 
 _STORAGE_SHARE_OF_TIMEOUT = 0.8  # a silent store is then reported as such, before its rank looks silent
 _LOCAL_SECONDS = 60.0  # the most for one call to a node's own disk
@@ -100,4 +101,4 @@ def _open_local_dir(folder: Location, deadline: float) -> Store:
         raise UsageError(f"local_dir must be a folder on each node, such as /dev/shm/ckpt. {error}") from None
     if not isinstance(store, LocalStore):
         raise UsageError(f"local_dir must be a folder on each node, such as /dev/shm/ckpt, not {store.url}.")
-    return store
+    return RecyclingStore(store.root, store.deadline)

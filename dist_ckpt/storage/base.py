@@ -141,6 +141,10 @@ class Store(ABC):
         """The files directly in a folder, if this is a store on which a clone shares its bytes. Otherwise none."""
         return {}
 
+    def recycle(self, path: str, heir: str) -> None:
+        """Like `delete`. The store may keep the file's room under a temporary name, for a coming write of `heir`."""
+        self.delete(path)
+
     def delete_many(self, paths: Sequence[str]) -> None:
         """In any order, and with as few requests as the store allows."""
         self.runtime.map(self.delete, paths, self.writers)

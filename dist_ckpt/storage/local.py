@@ -256,7 +256,7 @@ class LocalStore(Store):
         """Each try has a new file: after a failed flush or close, nothing is known of what the old one holds."""
         self.prepare(path)
         with self._spare_name(path) as temporary:
-            with file_calls.creating(temporary) as fd:
+            with self._creating(temporary, self._full(path), size) as fd:
                 if size >= _DIRECT_FROM:
                     with self._aligned.borrow() as buffer:
                         file_io.write_through(fd, parts, size, buffer)
@@ -264,6 +264,9 @@ class LocalStore(Store):
                     file_io.write_all(fd, memoryview(b"".join(map(bytes, parts))))
                 os.fsync(fd)
             yield temporary
+
+    def _creating(self, temporary: str, target: str, size: int) -> contextlib.AbstractContextManager[int]:
+        return file_calls.creating(temporary)
 
     @contextlib.contextmanager
     def _spare_name(self, path: str) -> Iterator[str]:

@@ -13,6 +13,9 @@ from dist_ckpt.format.names import MANIFEST, CheckpointId, is_own_file
 from dist_ckpt.format.receipt import ShardFile
 from dist_ckpt.sources.verify import buffers_for, read_and_check
 from dist_ckpt.storage import Store
+from dist_ckpt.storage.local import final_name
+
+_SHARD = ".safetensors"
 
 
 class Holding(NamedTuple):
@@ -46,14 +49,28 @@ class NodeFolder:
             return Holding(files - {MANIFEST}, damage=str(error))
         return Holding(files, summary) if summary.id == found else Holding(frozenset())
 
-    def sweep(self, is_doomed: Callable[[CheckpointId], bool]) -> None:
-        """Only files with the library's own names go."""
+    def sweep(self, is_doomed: Callable[[CheckpointId], bool], heir: CheckpointId | None = None) -> None:
+        """Only files with the library's own names go. Their room may be kept for `heir`, which is about to be saved."""
         for found in filter(is_doomed, self.ids()):
-            if not self.store.remove_link(found.folder):  # what it points to is not ours
-                folder = self.store.child(found.folder)
-                folder.delete(MANIFEST)
-                folder.delete_many(list(filter(is_own_file, folder.names())))
-                self.store.remove_folder(found.folder)
+            if self.store.remove_link(found.folder):  # what it points to is not ours
+                continue
+            folder = self.store.child(found.folder)
+            folder.delete(MANIFEST)
+            if found == heir:  # a stale folder of that name, or two nodes share this one
+                continue
+            for name in filter(is_own_file, folder.names()):
+                if heir and name.endswith(_SHARD):
+                    self.store.recycle(f"{found.folder}/{name}", f"{heir.folder}/{name}")
+                else:
+                    folder.delete(name)
+            self.store.remove_folder(found.folder)
+
+    def publish(self, found: CheckpointId, manifest: bytes) -> None:
+        """It also frees the room that was kept and not needed."""
+        folder = self.store.child(found.folder)
+        temporary = (name for name in folder.names() if is_own_file(name) and final_name(name) != name)
+        folder.delete_many([name for name in temporary if final_name(name).endswith(_SHARD)])
+        folder.put(MANIFEST, manifest)
 
 
 def unsound_documents(folder: Store, checksums: dict[str, str]) -> Iterator[tuple[str, str]]:

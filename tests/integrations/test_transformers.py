@@ -22,6 +22,7 @@ from dist_ckpt import (
     ElasticDataLoader,
     ElasticStream,
     StateMismatchError,
+    StorageError,
     UnsupportedStateError,
     UsageError,
     open_run,
@@ -348,3 +349,14 @@ def test_a_version_without_the_private_methods_is_refused_at_once(replacement, r
     monkeypatch.setattr(Trainer, "_run_epoch", replacement)
     with pytest.raises(UsageError, match=r"lacks _run_epoch.* tested with transformers 5\.\d+"):
         attach(trainer, run)
+
+
+def test_the_nodes_hold_each_step_and_the_last_reaches_the_run(run, local_dir, disks):
+    options = {"every_steps": None, "local_dir": local_dir, "local_every_steps": 1}
+    expected, _ = train(build(run, **SETUPS["by-epoch"]), f"{run}-whole", every_steps=None)
+    train(build(run, **SETUPS["by-epoch"]), run, (6, "crash"), **options)
+    with disks.failing(f"write {run}/step-00000010"), pytest.raises(StorageError):
+        train(build(run, **SETUPS["by-epoch"]), run, **options)
+    assert train(build(run, **SETUPS["by-epoch"]), run, **options) == (expected, {})
+    assert open_run(run).steps[-1] == 10
+    assert train(build(run, **SETUPS["by-epoch"]), run, every_steps=None) == (expected, {})

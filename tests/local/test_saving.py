@@ -264,3 +264,26 @@ def test_all_ranks_must_have_a_local_dir_or_none(cluster):
             NodeJob(cluster.location, local_dir if dist.get_rank() else None)
 
     cluster.run("ab", work)
+
+
+def test_old_files_are_written_over_unless_someone_else_has_them(run, local_dir, tmp_path):
+    def shard(step):
+        return next(local_dir.glob(f"*/step-{step:08d}-*/*.safetensors"))
+
+    with NodeJob(run, local_dir, size=300_000, local_every_steps=1) as job:
+        job.train(2).wait()
+        shard(1).chmod(0o640)  # a mark that only the very same file has
+        shard(1).with_name("rank-00007-000.safetensors").write_text("of a larger job")
+        with shard(2).open("rb") as held:
+            before = shard(2).read_bytes()
+            job.train(4).wait()
+            assert held.read() == before
+        assert shard(3).stat().st_mode & 0o777 == 0o640 and len(list(shard(3).parent.iterdir())) == 3
+        (tmp_path / "link").hardlink_to(shard(3))
+        before = shard(3).read_bytes()
+        job.train(5).wait()
+        assert (tmp_path / "link").read_bytes() == before
+        shard(4).write_bytes(bytes(10**7))
+        job.train(6)
+    with NodeJob(run, local_dir, size=300_000) as job:
+        assert job.resume().step == 6 and torch.equal(job.state["weights"], weights_at(6, 300_000))

@@ -11,7 +11,7 @@ import msgspec
 from dist_ckpt.errors import CheckpointError, RankLostError
 from dist_ckpt.events import Event, EventKind, Reporter
 from dist_ckpt.format.manifest import Summary
-from dist_ckpt.format.names import MANIFEST, CheckpointId
+from dist_ckpt.format.names import CheckpointId
 from dist_ckpt.protocol.background import BackgroundSave
 from dist_ckpt.protocol.coordinator import Coordinator, LocalAttempt
 from dist_ckpt.protocol.group import Group
@@ -108,14 +108,16 @@ class LocalTier:
             return self._coordinator.manifest(whole, staged.contents(reports), reports), whole.bytes
 
         group.gather(staged.require_taken)
-        group.gather(self._sweep, node, summary.id, slow=True)  # first, so that a node never holds more than two
+        group.gather(
+            self._sweep, node, summary.id, summary.id, slow=True
+        )  # first, so that a node never holds more than two
         reports = group.gather(write, slow=True)
         self._copies.exchange(folder, written[0])
         manifest, size = group.decide(seal, self._copies.confirm, slow=True)  # no manifest before every copy
-        group.gather(self._as_keeper, folder.put, MANIFEST, manifest, slow=True)
+        group.gather(self._as_keeper, node.publish, summary.id, manifest, slow=True)
         return size
 
-    def _sweep(self, node: NodeFolder, attempt: CheckpointId) -> None:
+    def _sweep(self, node: NodeFolder, attempt: CheckpointId, heir: CheckpointId | None = None) -> None:
         """A successor may be using the same folder, and its generation is higher."""
         newest = self._coordinator.local_line.newest
 
@@ -123,7 +125,7 @@ class LocalTier:
             is_kept = newest is not None and found == newest.id
             return not is_kept and (found.generation <= attempt.generation or found in self.seen)
 
-        self._as_keeper(node.sweep, is_doomed)
+        self._as_keeper(node.sweep, is_doomed, heir)
 
     def _as_keeper(self, work: Callable[..., object], *arguments: object) -> None:
         if self.nodes.is_keeper(self.group.rank):
