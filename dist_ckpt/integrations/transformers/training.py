@@ -21,6 +21,7 @@ from dist_ckpt.integrations.transformers.progress import Progress, RankProgress,
 from dist_ckpt.state.per_rank import PerRank
 from dist_ckpt.state.rng import keep_global_rng
 from dist_ckpt.storage import Location
+from dist_ckpt.transfer.loading import Restored
 
 
 class CheckpointedTraining(contextlib.ExitStack):
@@ -34,6 +35,7 @@ class CheckpointedTraining(contextlib.ExitStack):
         self._rng: keep_global_rng | None = None
         self._metrics: dict[str, Any] = {}
         self._best_location: str | None = None
+        self._unsaved: Restored | None = None
         self._step = self._offered_step = 0
         self._is_peeking = self._is_due = False
 
@@ -94,9 +96,7 @@ class CheckpointedTraining(contextlib.ExitStack):
         if self._is_finished():
             how = "was stopped early" if self._progress.has_stopped_early else "finished"
             self._warn("This run %s at step %d, so there is nothing left to train.", how, self._step)
-            if restored and restored.tier == "local":  # the last job may have died during its last upload
-                self._catch_up()
-                self._checkpointer.save(self._step, metrics=restored.metrics)
+            self._unsaved = restored if restored and restored.tier == "local" else None
             return trainer.state.num_train_epochs, 0
         self._checkpointer.maybe_save(self._step)  # saves nothing, but catches SIGTERM from here on
         return feed.epoch, feed.steps * feed.accumulation
@@ -158,6 +158,8 @@ class CheckpointedTraining(contextlib.ExitStack):
     def finish(self) -> float:
         """Returns how long the earlier jobs trained."""
         self._catch_up()
+        if self._unsaved:  # the last job may have died during its last upload
+            self._checkpointer.save(self._step, metrics=self._unsaved.metrics)
         self._checkpointer.wait()
         state = self._trainer.state
         if self._trainer.args.load_best_model_at_end and state.best_global_step:
