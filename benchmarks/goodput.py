@@ -33,7 +33,7 @@ PROJECTED = {"failure_seconds": 86400 / 128, "launch_seconds": 60}  # 128 nodes,
 
 
 class Ours:
-    is_local = False
+    is_local, fixed_interval = False, None
 
     def __init__(self, root, local_dir, every, model, optimizer, log):
         def on_event(event):
@@ -57,10 +57,14 @@ class OnNodes(Ours):
     is_local = True
 
 
+class OnNodesAtEveryStep(OnNodes):
+    fixed_interval = 1
+
+
 class Stock:
     """As DCP's recipe for `async_save` has it: each save first waits for the one before."""
 
-    is_local = False
+    is_local, fixed_interval = False, None
 
     def __init__(self, root, local_dir, every, model, optimizer, log):
         self._dcp, self._every, self._log, self._wait = Dcp(root, model, optimizer), every, log, int
@@ -80,7 +84,7 @@ class Stock:
             self._wait.__self__.add_done_callback(lambda _: self._log("committed", step))
 
 
-CONTENDERS = {"on the nodes": OnNodes, "store alone": Ours, "dcp.async_save": Stock}
+CONTENDERS = {"nodes, every step": OnNodesAtEveryStep, "nodes": OnNodes, "store alone": Ours, "dcp.async_save": Stock}
 
 
 def _train(rank, contender, root, folders, endpoints, every, path):
@@ -157,11 +161,11 @@ def _best_interval(cost, lag, **rates):
 
 
 def _measure(contender, job, failures, rng):
-    # The first save touches new memory, and is left out. One cycle of the job with nodes includes an upload.
-    trial, first, last = (1, 3, 2 + 2 * UPLOAD_EVERY) if contender.is_local else (5, 10, 19)
+    # The first save touches new memory, and is left out. The steps that count include an upload.
+    trial, first, last = (1, 3, 2 + 2 * UPLOAD_EVERY) if contender.fixed_interval else (5, 10, 19)
     times = job.run(trial, last, STEP_SECONDS)
     cost, lag = _cost(times, trial, first, last)
-    every = 1 if contender.is_local else _best_interval(cost, lag)
+    every = contender.fixed_interval or _best_interval(cost, lag)
     lost, restarts, restores = [], {"process": [], "node": []}, {"process": [], "node": []}
     for number in range(failures + 1):
         kind = "node" if number % 2 else "process"
@@ -169,7 +173,7 @@ def _measure(contender, job, failures, rng):
             shutil.rmtree(job.folders[0])
             job.folders.reverse()  # the survivor is renumbered, and an empty node joins it
         # A random instant of the cycle that follows the first commit.
-        steps = every + math.ceil(lag / STEP_SECONDS) + contender.is_local
+        steps = every + math.ceil(lag / STEP_SECONDS) + bool(contender.fixed_interval)
         began = max(times["began"])
         times = job.run(every, *((steps, rng.uniform(0, every * STEP_SECONDS)) if number < failures else (0, 0)))
         ((restored, at),) = times["restored"].items()
@@ -177,7 +181,7 @@ def _measure(contender, job, failures, rng):
         restarts[kind].append(at - times["started"][0])
         restores[kind].append(at - times["restoring"][0])
     restart = statistics.mean(restarts["process"] + restarts["node"])
-    projected = 1 if contender.is_local else _best_interval(cost, lag, **PROJECTED)
+    projected = contender.fixed_interval or _best_interval(cost, lag, **PROJECTED)
     return {
         "seconds that a save costs": round(cost, 3),
         "seconds to commit": round(lag, 2),
@@ -199,6 +203,6 @@ def measure(endpoint, repeats):
         for number, (name, contender) in enumerate(CONTENDERS.items()):
             with tempfile.TemporaryDirectory(prefix="goodput-", dir="/dev/shm") as nodes:
                 job = _Job(contender, f"s3://bucket/goodput-{number}", Path(nodes), endpoints)
-                figures[name] = _measure(contender, job, repeats * (3 if contender.is_local else 1), rng)
+                figures[name] = _measure(contender, job, repeats * (3 if contender.fixed_interval else 1), rng)
             print(f"{name}: {json.dumps(figures[name])}", file=sys.stderr, flush=True)  # it takes minutes
     return figures
