@@ -46,7 +46,7 @@ class Nodes:
         self._claims = []  # the disk, generation, job and stretch of each claim that was attempted or relied on
         self._files = collections.defaultdict(dict)  # by save: what its ranks wrote
         self._paths = {}  # by save: its folder within a node
-        self._acknowledged = []
+        self._acknowledged, self._rots = [], 0
         self._harmed = set()  # saves that have lost a file through no fault of their job
 
     # What happens to the nodes.
@@ -84,6 +84,7 @@ class Nodes:
         elif event == "node rot":
             path = rng.choice(files)
             self._harm(path)
+            self._rots += 1
             disk.damage(disk.get(path), faults.flip(disk.get(path), rng))
         else:
             disk.set(f"{rng.choice(files).rpartition('/')[0]}/{NOTES}", b"mine")
@@ -152,7 +153,7 @@ class Nodes:
         ]
         owed = [saved for saved in self._acknowledged if own and saved in own[-1].trail and saved in own[-1].counted]
         floor = max(owed, key=lambda saved: saved.order, default=None)
-        was_whole = floor and self.copies(floor, actor.nodes)
+        was_whole, rots = floor and self.copies(floor, actor.nodes), self._rots
 
         def judge(saved, tier, which):
             later = [
@@ -164,6 +165,8 @@ class Nodes:
             if tier == "local" and not any(saved in stretch.trail for stretch in own[-1:] + later):
                 self._model.violation("a local checkpoint undid a rollback or a successor")
             if which != "latest" or not was_whole or later or not self.copies(floor, actor.nodes):
+                return
+            if rots != self._rots:  # damage that arrives in the middle of a restore may cost a fallback
                 return
             unseen = [one for disk in actor.disks for one in self._model.commits(disk) if one not in known_to(floor)]
             # Two copies of a run may give two checkpoints one folder, and then neither is of any use.
@@ -182,8 +185,11 @@ class Nodes:
             self._model.violation("a local save failed needlessly")
             return
         root = self._paths[saved].rpartition("/")[0]
+        # Those of a copy of the run look like a successor's, and go after the next restore or generation.
+        theirs = [path for one, path in self._paths.items() if one.order[0] > saved.order[0]]
         for disk in last.nodes:
-            folders = [files for path, files in disk.folders.items() if path.startswith(f"{disk.name}/{root}/")]
+            own = (path for path in disk.folders if path.startswith(f"{disk.name}/{root}/"))
+            folders = [disk.folders[path] for path in own if path.partition("/")[2] not in theirs]
             if sum(any(name == MANIFEST or name.startswith("rank") for name in files) for files in folders) > 2:
                 self._model.violation("a node holds more than two checkpoints")
 
