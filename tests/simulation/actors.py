@@ -281,7 +281,9 @@ class Trainer(Actor):
 
     def _base_of(self, local, summary):
         base = summary and self.model.saves[summary.job_id, summary.id.folder]
-        if base and base is not local and base not in local.trail:
+        # An upload may write its first file after a later local save has.
+        is_earlier = base and base.job is local.job and (local.order[0], 0) < base.order <= local.order
+        if base and not is_earlier and base not in local.trail:
             self.model.violation("a job went on from a checkpoint that its state does not descend from")
         self.knows |= {saved for saved in known_to(local) if saved.manifest}
         return base

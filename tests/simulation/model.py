@@ -197,6 +197,8 @@ class Model:
         there = [one for one in line if one in inodes or (disk, one) in self._rotten]
         fallback = max(there, key=lambda one: one.order, default=None)
         is_shared = fallback in inodes and inodes[fallback] & inodes[commits[0]]
+        if is_shared and disk is not fallback.job.disk:  # a copier also counts a commit that its job never heard of
+            is_shared = not any(fallback.order < one.order < commits[0].order for one in commits)
         if keep.last != 1 and is_shared and not self._rotten_after(disk, commits[0]):
             self.violation("the newest two checkpoints share a file")
         for saved in (one for one in commits if keep.every and one.step % keep.every == 0):
