@@ -181,7 +181,7 @@ class Job:
         if self.group.rank == 0:
             restore.hand_over(summary)
         if self.local:
-            self.local.continue_from(summary if restore.tier == "local" else None)
+            self.local.continue_from(summary if restore.tier == "local" else None, restore.seen_on_node)
         if self._backup and (stored := base if restore.tier == "local" else summary):
             self._backup.restored(stored.id)
         return restore if summary else None

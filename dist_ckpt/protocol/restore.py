@@ -136,6 +136,10 @@ class Restore:
     def base(self) -> Summary | None:
         return self._offer.base
 
+    @property
+    def seen_on_node(self) -> list[CheckpointId]:
+        return self._nodes.seen if self._nodes else []
+
     def prepare(self) -> bool:
         """Find a checkpoint that every rank has verified. False if there is none at all."""
         group, damage = self._group, None

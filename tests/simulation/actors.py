@@ -16,7 +16,7 @@ from dist_ckpt.tools.pinning import pin
 from tests.simulation.faults import FaultyStore
 from tests.simulation.kernel import Process
 from tests.simulation.model import Saved
-from tests.simulation.nodes import NodeStore, Stretch, known_to
+from tests.simulation.nodes import NodeStore, Stretch, known_to, trail_to
 from tests.simulation.ranks import Evaluation, MemoryGroup, Network, State, StateLoader, StateShard
 
 
@@ -266,7 +266,7 @@ class Trainer(Actor):
             self.knows |= self.head.knows if self.head else set()
             is_local = done and done.tier == "local"
             self.head = self._base_of(saved, done.base) if is_local else saved
-            self.stretch = Stretch([*saved.trail, saved] if saved else [], [saved] if is_local else [])
+            self.stretch = Stretch(trail_to(saved) if saved else [], [saved] if is_local else [])
             if judge:
                 judge(saved, done and done.tier, which)
             self._note_known(before)
@@ -281,9 +281,7 @@ class Trainer(Actor):
 
     def _base_of(self, local, summary):
         base = summary and self.model.saves[summary.job_id, summary.id.folder]
-        # An upload may write its first file after a later local save has.
-        is_earlier = base and base.job is local.job and (local.order[0], 0) < base.order <= local.order
-        if base and not is_earlier and base not in local.trail:
+        if base and base not in trail_to(local):
             self.model.violation("a job went on from a checkpoint that its state does not descend from")
         self.knows |= {saved for saved in known_to(local) if saved.manifest}
         return base

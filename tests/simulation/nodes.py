@@ -194,5 +194,11 @@ class Nodes:
                 self._model.violation("a node holds more than two checkpoints")
 
 
+def trail_to(saved):
+    """An upload may write its first file after a later local save has, and is then missing from that one's trail."""
+    own = (one for one in saved.job.attempts.values() if (saved.order[0], 0) < one.order <= saved.order)
+    return list(dict.fromkeys([*saved.trail, *own]))
+
+
 def known_to(saved):
     return saved.knows.union(*(one.knows for one in saved.trail))

@@ -48,6 +48,15 @@ def test_a_fault_at_one_call_after_another(name, fault):
     assert list(sweeps.nth_call_violations(name, *fault, stride=3)) == []
 
 
+@pytest.mark.parametrize(
+    ("seed", "features"),
+    [(102251, ["incremental", "nodes"]), (7513, ["incremental"]), (24423, ["incremental"])],
+    ids=["a fenced job whose restore failed", "a copier that takes over", "two copiers at once"],
+)
+def test_rare_schedules_that_once_broke_a_promise(seed, features):
+    assert World(seed, features=features).run().model.violations == []
+
+
 def test_a_seed_replays():
     first, second = (World(7, trace=True).run().trace for _ in range(2))
     assert first == second and len(first) > 50

@@ -24,6 +24,7 @@ class Inventory:
 
     def __init__(self, group: Group, tier: LocalTier, history: LocalHistory) -> None:
         self.skipped: list[Event] = []
+        self.seen: list[CheckpointId] = []  # all folders on this node, whether they count or not
         self._group, self._tier, self._history, self._nodes = group, tier, history, tier.nodes
         self._own = NodeFolder(tier.local_dir, history.claim.run_id)
         self._node = tier.nodes.of_rank[group.rank]
@@ -92,9 +93,8 @@ class Inventory:
     def _list(self) -> dict[CheckpointId, Holding]:
         is_keeper, holdings = self._nodes.is_keeper(self._group.rank), {}
         try:
-            ids = self._own.ids()
-            self._tier.seen.update(ids)
-            for found in filter(self._history.job_of, ids):
+            self.seen = self._own.ids()
+            for found in filter(self._history.job_of, self.seen):
                 holding = self._own.holding(found)
                 if holding.summary is None or holding.summary.job == self._history.job_of(found):
                     holdings[found], self._here[found] = holding, set(holding.files)

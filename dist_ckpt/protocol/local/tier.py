@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -37,14 +37,18 @@ class LocalTier:
         self.group, self.spare, self.local_dir = group, spare, settings.local_dir
         self.nodes = Nodes(group.decide(list, lambda: (settings.node, self.local_dir.url)))
         self.in_flight = BackgroundSave(self.local_dir.runtime)
-        self.seen: set[CheckpointId] = set()  # here, by a restore; a claim that succeeds after it is newer than all
         self._coordinator, self._report, self._runtime = coordinator, report, self.local_dir.runtime
         self._copies = PeerCopies(group, self.nodes)
+        self._seen: Collection[CheckpointId] = ()
         self._shard: Shard | None = None
         self._rests_until = 0.0
 
-    def continue_from(self, summary: Summary | None) -> None:
-        """Note a full restore. `summary` is None unless it came from the nodes."""
+    def continue_from(self, summary: Summary | None, seen: Collection[CheckpointId]) -> None:
+        """Note a full restore. `summary` is None unless it came from the nodes.
+
+        A claim follows before any save, and fails if there is a successor. So what was `seen` here is not one's.
+        """
+        self._seen = seen
         self._coordinator.local_line.restart(summary)
 
     def begin(self, step: int, metrics: object, beside: Attempt | None) -> LocalAttempt | None:
@@ -123,7 +127,7 @@ class LocalTier:
 
         def is_doomed(found: CheckpointId) -> bool:
             is_kept = newest is not None and found == newest.id
-            return not is_kept and (found.generation <= attempt.generation or found in self.seen)
+            return not is_kept and (found.generation <= attempt.generation or found in self._seen)
 
         self._as_keeper(node.sweep, is_doomed, heir)
 
