@@ -65,7 +65,11 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def no_signal_outlives_a_test():
-    """A SIGTERM in a job's last step is left for the next Checkpointer of the process to answer."""
+    """A SIGTERM in a job's last step is left for the next Checkpointer of the process to answer.
+
+    Other libraries also install handlers, and leave them in place.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     yield
     SignalWatch().answer()
 

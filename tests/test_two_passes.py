@@ -94,7 +94,7 @@ def test_a_read_that_timed_out_does_not_write_to_a_tensor_later(run, monkeypatch
 
 @pytest.mark.parametrize("hard_limit", [100, 1000])
 def test_a_checkpoint_may_have_more_files_than_the_process_has_descriptors(run, monkeypatch, hard_limit):
-    monkeypatch.setattr(shards, "_MAX_PIECES_PER_FILE", 1)
+    monkeypatch.setattr(shards, "MAX_PIECES_PER_FILE", 1)
     state = {"many": {str(number): torch.full((3,), number) for number in range(120)}}
     with Checkpointer(run, state) as ckpt:
         folder = ckpt.save(1)

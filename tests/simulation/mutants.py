@@ -72,7 +72,7 @@ MUTANTS = {
     "header of a clone": (_CLONE, "_passes(_has_its_header, cloner, made)", "True"),
     "clones read in rotation": (_CLONE, "clones[number].copy.checked = found.attempt", "pass"),
     "clone read back": ("tiers.copying:place_file", "read_and_check(folder, rank, file, data) is None", "True"),
-    "two copies in the backup": ("tiers.neighbours:Neighbours.clone", "link.identity in self._avoided", "False"),
+    "two copies in the backup": ("tiers.neighbours:Neighbours._avoided.func", "other in rivals", "other in ()"),
     "links that two copiers made": ("tiers.copying:copy_ranks", "afterwards.shares_too_much(file)", "False"),
     # On the nodes.
     "local checkpoint of the newest claim": (
@@ -144,7 +144,8 @@ def applied(name):
     assert source.count(old) == 1, f"{place} no longer has the text of the mutant {name!r}"
     exec("from __future__ import annotations\n" + source.replace(old, new), function.__globals__, scope)
     mutated = scope[function.__name__]
-    original, function.__code__ = function.__code__, inspect.unwrap(getattr(mutated, "__func__", mutated)).__code__
+    mutated = getattr(mutated, "__func__", getattr(mutated, "func", mutated))  # a static method, or a cached property
+    original, function.__code__ = function.__code__, inspect.unwrap(mutated).__code__
     try:
         yield
     finally:
