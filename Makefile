@@ -16,7 +16,7 @@ dev: $(VENV)/installed-dev
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# The tests that start torchrun, install the package, download a model or work an emulator hard.
+# The tests that start torchrun, install the package, download a model, work an emulator hard or try many combinations.
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow $(ARGS)
 

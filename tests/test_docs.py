@@ -61,6 +61,7 @@ def test_the_first_page_s_script_trains_before_it_is_converted(run):
     assert list(losses) == list(range(1, 121))
 
 
+@pytest.mark.slow
 def test_the_first_page_s_script_resumes_bit_for_bit_after_a_kill(run, tmp_path):
     _, script = blocks("getting-started.md", "python")
     uninterrupted = launch(3, script, tmp_path / "uninterrupted")

@@ -205,6 +205,7 @@ def rates_of(schedules, steps, run=None, **options):
     return rates
 
 
+@pytest.mark.slow
 def test_every_step_has_the_first_job_s_rate_after_resizes(tmp_path, caplog):
     setups = [{}, {"split_batches": True}, {"step_scheduler_with_optimizer": False}]
 

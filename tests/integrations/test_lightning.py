@@ -381,6 +381,7 @@ def global_batches(outcomes, tensor_parallel):
     [("ddp", (3, 1), (2, 1)), ("model parallel", (4, 2), (3, 1))],
     ids=["ddp", "fsdp with tensor parallel"],
 )
+@pytest.mark.slow
 def test_ranks_exit_75_and_resume_at_the_same_and_another_size(run, strategy, before, after):
     def job(size, tensor_parallel):
         steps = 12 // (size // tensor_parallel) // 2

@@ -36,6 +36,7 @@ def test_rare_schedules_that_the_judge_must_allow(seed):
 
 
 @pytest.mark.parametrize("name", sweeps.RACES)
+@pytest.mark.slow
 def test_overlaps(name):
     """`python -m tests.simulation --sweeps` leaves none out."""
     stride = 11 if "two disks" in name else 3
@@ -44,6 +45,7 @@ def test_overlaps(name):
 
 @pytest.mark.parametrize("fault", sweeps.FAULTS, ids=str)
 @pytest.mark.parametrize("name", sweeps.STORIES)
+@pytest.mark.slow
 def test_a_fault_at_one_call_after_another(name, fault):
     assert list(sweeps.nth_call_violations(name, *fault, stride=3)) == []
 

@@ -147,6 +147,7 @@ def assert_resumes(run, wrap, **options):
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.slow
 def test_fsdp1_resumes_exactly(run, use_orig_params):
     def work(rank):
         for name, wrap in WRAPPINGS.items():

@@ -45,6 +45,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.xdist_group("layouts")  # on one worker, so that each layout is saved once
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_a_layout_resumes_exactly_and_takes_every_other(saved, layout):
     sources = {name: saved(name) for name in LAYOUTS}
 

@@ -63,6 +63,7 @@ def train(rank, run, style, stops):
 
 
 @pytest.mark.parametrize("style", ["absent elsewhere", "zeros elsewhere", "wrapped", "wrapped, with zeros"])
+@pytest.mark.slow
 def test_owned_state_survives_any_series_of_resizes(run, style):
     ((expected, _),) = run_ranks(1, train, f"{run}-whole", style, [7])
     jobs = [(2, [1]), (2, [1]), (1, [2]), (2, [3, 4]), (2, [5]), (3, [5]), (3, [6]), (2, [7])]

@@ -93,6 +93,7 @@ def test_save_kill_resize_and_backup(cloud, run, other_disk):
     assert_same(run_ranks(2, resumed, other_disk, 7, {"backup_to": cloud.location})[0][0], saved_later)
 
 
+@pytest.mark.slow
 def test_the_commands(cloud, run, other_disk, caplog):
     save_steps(run, [1, 2])
     option = ["--storage-option", "=".join(*cloud.options.items())]

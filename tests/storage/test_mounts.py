@@ -52,6 +52,7 @@ def resume_and_save(run):
 
 
 @pytest.mark.parametrize("after", [False, True], ids=["before its effect", "after its effect"])
+@pytest.mark.slow
 def test_any_one_call_of_a_job_may_find_a_stale_handle(run, tmp_path, calls, monkeypatch, caplog, after):
     monkeypatch.setattr(local, "_DIRECT_FROM", 4096)  # the shard takes the path of a large file
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # for speed
