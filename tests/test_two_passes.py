@@ -102,13 +102,15 @@ def test_a_checkpoint_may_have_more_files_than_the_process_has_descriptors(run, 
         between_the_passes(monkeypatch, lambda: shutil.rmtree(folder))
 
     def restore(rank):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard_limit))
+        inherited = len(os.listdir("/dev/fd"))  # from the tests before this one
+        limits = inherited + 100, inherited + hard_limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         for tensor in state["many"].values():
             tensor.zero_()
         with Checkpointer(run, state) as ckpt:
             ckpt.restore()
         assert [int(tensor[0]) for tensor in state["many"].values()] == list(range(120))
-        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (100, hard_limit)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
 
     run_ranks(1, restore)
 
