@@ -66,10 +66,8 @@ class PeerCopies:
         self._outgoing, self._incoming = GrowingBuffer(), GrowingBuffer()
 
     def _swap_listings(self, mine: _Listing, to: int | None, source: int | None) -> _Listing:
-        text, length = (
-            b"" if to is None else msgspec.json.encode(mine),
-            bytearray(0 if source is None else _LENGTH.size),
-        )
+        text = b"" if to is None else msgspec.json.encode(mine)
+        length = bytearray(0 if source is None else _LENGTH.size)
         self._group.relay(memoryview(text and _LENGTH.pack(len(text))), to or 0, memoryview(length), source or 0)
         theirs = bytearray(_LENGTH.unpack(length)[0] if length else 0)
         self._group.relay(memoryview(text), to or 0, memoryview(theirs), source or 0)

@@ -14,7 +14,7 @@ class Nodes:
         ranks: dict[tuple[str, str], list[int]] = {}
         for rank, home in enumerate(homes):
             ranks.setdefault(home, []).append(rank)
-        self.ranks, self.folders = list(ranks.values()), [folder for _, folder in ranks]
+        self.ranks = list(ranks.values())
         self.of_rank = {rank: node for node, members in enumerate(self.ranks) for rank in members}
         names = [name for name, _ in ranks]
         self.peers: dict[int, int] = {}  # for each rank, the rank on the next node that takes its copies

@@ -119,7 +119,8 @@ class FileService:
                     waiting.answered.set()
                 replies = replies[_room([request]) :]
 
-        for waiting in (one for one in taken if (one.request, rank, None) in orders):
+        lacking = {order.request for order in orders if order.client == rank and order.server is None}
+        for waiting in (one for one in taken if one.request in lacking):
             waiting.file_size.append(-1)
             waiting.answered.set()
         served = [order for order in orders if order.server is not None]

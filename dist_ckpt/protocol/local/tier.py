@@ -112,9 +112,8 @@ class LocalTier:
             return self._coordinator.manifest(whole, staged.contents(reports), reports), whole.bytes
 
         group.gather(staged.require_taken)
-        group.gather(
-            self._sweep, node, summary.id, summary.id, slow=True
-        )  # first, so that a node never holds more than two
+        # The sweep comes first, so that a node never holds more than two.
+        group.gather(self._sweep, node, summary.id, summary.id, slow=True)
         reports = group.gather(write, slow=True)
         self._copies.exchange(folder, written[0])
         manifest, size = group.decide(seal, self._copies.confirm, slow=True)  # no manifest before every copy
