@@ -9,7 +9,7 @@ _DTYPES: dict[str, tuple[int, str | None]] = {
     **{f"complex{bits}": (bits // 8, None) for bits in (32, 64, 128)},
     **{f"{kind}{bits}": (1, None) for kind in ("int", "uint") for bits in range(1, 8)},
     **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2", "float4_e2m1fn_x2"), (1, None)),
-    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"), (1, None)),
+    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e5m3fnu", "float8_e8m0fnu"), (1, None)),
     "bits16": (2, None),
     "bfloat16": (2, "BF16"),
     "bcomplex32": (4, None),

@@ -15,6 +15,8 @@ _seen_by_host = Counter()
 
 
 class Stream:
+    stream_id = device_index = device_type = 0  # FSDP2 passes these to an operator that does nothing with them
+
     def __init__(self, device=None, *, priority=0):
         self.follows = Counter()
         self.in_flight = deque()  # of (number of the operation, what happens on the host when it ends)
@@ -62,6 +64,9 @@ class Stream:
 
     def wait_stream(self, other):
         self.follows |= other.follows
+
+    def is_capturing(self):
+        return False
 
     def query(self):
         return not self.in_flight

@@ -7,6 +7,7 @@ from tests.gpu.checks import CHECKS
 from .jobs import on_device
 
 OF_CUDA = {"cuda-graph", "rnn-dropout", "rnn-dropout-resume", "nccl-unused", "gloo-beside-nccl", "figures"}
+OF_CUDA |= {"fsdp1", "fsdp1-offload", "optimizers", "trainer", "accelerate", "lightning"}
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in OF_CUDA])

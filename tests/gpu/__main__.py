@@ -13,6 +13,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     NCCL_IB_DISABLE="1",
+    HF_HUB_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
 
@@ -31,9 +32,13 @@ def main():
     if not (gpus := find_gpus()):
         sys.exit(f"These checks need a CUDA GPU, and torch {torch.__version__} in {sys.executable} finds none.")
     print(f"{len(gpus)} x {gpus[0]}, torch {torch.__version__}, Python {sys.version.split()[0]}", flush=True)
-    failures = 0
+    failures = skipped = 0
     for name in names:
         check, started = CHECKS[name], time.monotonic()
+        if missing := check.missing():
+            print(f"skip {name:24} needs {' and '.join(missing)}", flush=True)
+            skipped += 1
+            continue
         try:
             verdict, details = "ok", run_check(check, len(gpus))
         except CheckFailed as error:
@@ -43,7 +48,7 @@ def main():
         print(f"{verdict:4} {name:24} {ranks} on {check.backend} {seconds:5.1f} s", flush=True)
         if details:
             print(textwrap.indent(details.rstrip(), " " * 7), flush=True)
-    print(f"{len(names) - failures} of {len(names)} checks passed.")
+    print(f"{len(names) - failures - skipped} passed, {failures} failed, {skipped} skipped.")
     sys.exit(1 if failures else 0)
 
 

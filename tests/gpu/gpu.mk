@@ -2,7 +2,7 @@
 PYTHON ?= python3
 GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
-GPU_PACKAGES ?= msgspec xxhash
+GPU_PACKAGES ?= msgspec xxhash packaging
 GPU_WHEELS := .gpu-wheels
 GPU_SITE := build/gpu-site
 GPU_PYTHON = PYTHONPATH="$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)

@@ -1,5 +1,7 @@
 """A job that restores continues bit for bit like one that never saved."""
 
+import functools
+import inspect
 import os
 import signal
 
@@ -7,7 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffload,
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 
 from dist_ckpt import Checkpointer, Preempted
 
@@ -92,6 +100,16 @@ def fsdp_offload(run, device):
     assert_resumes(run, device, sharded(device, offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda")))
 
 
+def fsdp1(run, device, **options):
+    for original in (False, True):
+        wrap = functools.partial(FullyShardedDataParallel, device_id=device, use_orig_params=original, **options)
+        assert_resumes(f"{run}/{original}", device, wrap)
+
+
+def fsdp1_offload(run, device):
+    fsdp1(run, device, cpu_offload=CPUOffload(offload_params=True))
+
+
 def ddp(run, device):
     assert_resumes(run, device, nn.parallel.DistributedDataParallel, fused=True)
 
@@ -129,6 +147,53 @@ def step_counters(run, device):
         with Checkpointer(f"{run}/{fused}", job.state) as ckpt:
             ckpt.restore()
         assert_equal(job.finish(), expected)
+
+
+def other_device(run, device):
+    """A checkpoint of shards on the device restores into a whole model on the host, and the other way round."""
+
+    def values(job):
+        state = job.optimizer.state
+        tensors = [one for weight in job.model.parameters() for one in (weight, state[weight]["exp_avg_sq"])]
+        assert {one.device.type for one in tensors} == {job.device.type}
+        # torch cannot gather the shards of a GPU over gloo.
+        shards = [one.to_local() if job is not host else one.chunk(2)[dist.get_rank()] for one in tensors]
+        return [shard.detach().cpu() for shard in shards]
+
+    first, last = (Job(device, seed, sharded(device)) for seed in (0, 50))
+    host = Job(torch.device("cpu"), 9, lambda model: model)
+    first.train(2)
+    for step, job in enumerate((first, host, last), 1):
+        with Checkpointer(run, {"model": job.model, "optimizer": job.optimizer}, timeout=TIMEOUT) as ckpt:
+            ckpt.restore()
+            ckpt.save(step)
+        assert_equal(values(job), values(first))
+
+
+def optimizers(run, device):
+    """Each of torch's optimizers, with each kind of kernel. They keep their scalars on different devices."""
+    options = ["foreach", "fused", *(["capturable"] if device.type == "cuda" else [])]
+    kinds = [kind for kind in map(vars(torch.optim).get, torch.optim.__all__) if isinstance(kind, type)]
+    for kind in (kind for kind in kinds if kind.__name__ not in ("Optimizer", "SparseAdam", "LBFGS")):
+        for chosen in [{}, *({name: True} for name in options if name in inspect.signature(kind).parameters)]:
+            if kind is torch.optim.Adagrad and "fused" in chosen:  # only newer versions of torch have it for CUDA
+                continue
+            results = []
+            for seed in (0, 1):
+                torch.manual_seed(seed)
+                model = nn.Linear(8, 8, bias=False).to(device)
+                optimizer = kind(model.parameters(), lr=0.01, **chosen)
+                with Checkpointer(
+                    f"{run}/{kind.__name__}{list(chosen)}", {"model": model, "optimizer": optimizer}
+                ) as ckpt:
+                    for step in range(3 if ckpt.restore() else 1, 5):
+                        model(torch.randn(4, 8, device=device)).square().sum().backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+                        if step == 2:
+                            ckpt.save_async(step)
+                results.append((model.weight, optimizer.state[model.weight]))
+            assert_equal(*results)
 
 
 def rnn_dropout(run, device):

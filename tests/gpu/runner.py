@@ -1,6 +1,7 @@
 """Runs a check as a job of forked ranks. The parent never starts CUDA, which would not survive a fork."""
 
 import datetime
+import importlib.metadata
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # optimizers import it on first use; here that is paid once, before the forks
 import torch.distributed as dist
+from packaging.requirements import Requirement
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -34,9 +36,17 @@ class Check:
     own_gpus: bool = False  # each rank has a GPU to itself, so a small machine runs fewer ranks
     on_cpu: bool = True  # whether the check can also run without a GPU
     seconds: float = 60
+    needs: tuple[str, ...] = ()  # requirements without which the check is skipped
+
+    def missing(self):
+        return [text for text in self.needs if not _is_installed(Requirement(text))]
 
     def world_size(self, gpus):
         return max(1, min(self.ranks, gpus)) if self.own_gpus else self.ranks
+
+
+def _is_installed(wanted):
+    return any(found.version in wanted.specifier for found in importlib.metadata.distributions(name=wanted.name))
 
 
 def find_gpus():

@@ -12,7 +12,14 @@ from tests.gpu.runner import Check, CheckFailed, find_gpus, run_check
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the checks are written for Linux")
 
 
-@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.on_cpu])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if check.needs else [])
+        for name, check in CHECKS.items()
+        if check.on_cpu
+    ],
+)
 def test_a_check_passes_on_the_cpu(name):
     run_check(CHECKS[name], gpus=0)
 
@@ -28,6 +35,10 @@ def test_a_check_passes_on_the_cpu(name):
 def test_a_failure_is_reported(check, message):
     with pytest.raises(CheckFailed, match=message):
         run_check(check, gpus=0)
+
+
+def test_a_missing_or_old_package_is_named():
+    assert Check(print, needs=("torch", "torch<1", "no-such-package")).missing() == ["torch<1", "no-such-package"]
 
 
 def test_hidden_gpus_are_not_found():

@@ -203,6 +203,9 @@ def test_the_metadata_is_what_stock_dcp_would_give(run, tmp_path):
     assert ours.planner_data == stock.planner_data
     assert list(ours.state_dict_metadata) == list(stock.state_dict_metadata)
     del stock.state_dict_metadata["empty"].chunks[:]
+    for one in stock.state_dict_metadata.values():
+        if hasattr(getattr(one, "properties", None), "strides"):  # newer versions record them, but load without them
+            one.properties.strides = None
     assert ours.state_dict_metadata == stock.state_dict_metadata
 
 

@@ -148,7 +148,7 @@ def build(folder, data=lambda: Rows(14), make_model=model, kind=Trainer, callbac
 
 def digest(module):
     whole = (one.full_tensor() if isinstance(one, DTensor) else one for one in module.parameters())
-    return hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in whole)).hexdigest()
+    return hashlib.sha256(b"".join(one.numpy(force=True).tobytes() for one in whole)).hexdigest()
 
 
 def train(trainer, location, ending=None, **options):

@@ -15,7 +15,7 @@ _LARGEST["bfloat16"] = (2 - 2**-7) * 2.0**127
 
 
 def cast_bytes(data: np.ndarray, stored: StoredTensor, dtype: str) -> memoryview:
-    """Rounds as `Tensor.to` does. A weight that would become infinite is refused."""
+    """Rounds to the nearest, and from float64 by way of float32. A weight that would become infinite is refused."""
     before, after = ITEM_SIZES[stored.dtype], ITEM_SIZES[dtype]
     result = np.empty(len(data) // before * after, np.uint8)
     for start in range(0, len(data) // before, SLICE):
@@ -33,7 +33,6 @@ def numbers_of(data: np.ndarray, dtype: str) -> np.ndarray:
 def rounded(numbers: np.ndarray, stored: StoredTensor, dtype: str) -> np.ndarray:
     """The bytes in `dtype` of numbers that come from `stored`."""
     with np.errstate(all="ignore"):
-        # torch goes from float64 to a 16-bit float by way of float32.
         result = numbers.astype("float64" if dtype == "float64" else "float32", copy=False)
         data = (_bfloat16(result) if dtype == "bfloat16" else result.astype(dtype, copy=False)).view(np.uint8)
         if _LARGEST[dtype] < _LARGEST[stored.dtype] and not np.abs(numbers).max() <= _LARGEST[dtype]:
