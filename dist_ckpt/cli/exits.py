@@ -1,4 +1,4 @@
-"""Exit codes, as docs/commands.md lists them."""
+"""Exit codes, as docs/commands.md lists them. Typer supplies the one for Ctrl-C."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ class Exit(enum.IntEnum):
     DAMAGED = 4
     STORAGE = 5
     FAILED = 6
-    INTERRUPTED = 130
     PIPE_CLOSED = 141  # as if by SIGPIPE
 
 

@@ -14,7 +14,7 @@ from dist_ckpt.format.document import checksum
 from dist_ckpt.format.receipt import ShardFile, parse_receipt
 from dist_ckpt.format.shards import find_damage
 from dist_ckpt.protocol.group import Group
-from dist_ckpt.protocol.local.nodes import Nodes, turns
+from dist_ckpt.protocol.local.nodes import NodeMap, turns
 from dist_ckpt.run.commit import ShardReport
 from dist_ckpt.storage import Store
 from dist_ckpt.storage.buffers import GrowingBuffer
@@ -30,7 +30,7 @@ class PeerCopies:
     group. A rank that fails therefore goes on relaying, and raises its failure in `confirm`.
     """
 
-    def __init__(self, group: Group, nodes: Nodes) -> None:
+    def __init__(self, group: Group, nodes: NodeMap) -> None:
         self._group = group
         self._targets = [nodes.peers[group.rank]] if group.rank in nodes.peers else []
         self._sources = [rank for rank, peer in nodes.peers.items() if peer == group.rank]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dist_ckpt.protocol.group import Group
 
 
-class Nodes:
+class NodeMap:
     """`homes` has each rank's node name and local folder. Ranks of one node that name two folders count as two."""
 
     def __init__(self, homes: Sequence[tuple[str, str]]) -> None:

@@ -16,7 +16,7 @@ from dist_ckpt.protocol.background import BackgroundSave
 from dist_ckpt.protocol.coordinator import Coordinator, LocalAttempt
 from dist_ckpt.protocol.group import Group
 from dist_ckpt.protocol.local.copies import PeerCopies
-from dist_ckpt.protocol.local.nodes import Nodes
+from dist_ckpt.protocol.local.nodes import NodeMap
 from dist_ckpt.protocol.staging import Shard, Staged
 from dist_ckpt.run.commit import Attempt, ShardReport, check_coverage
 from dist_ckpt.tiers.node_folder import NodeFolder
@@ -35,7 +35,7 @@ class LocalTier:
         settings = coordinator.settings
         assert settings.local_dir is not None
         self.group, self.spare, self.local_dir = group, spare, settings.local_dir
-        self.nodes = Nodes(group.decide(list, lambda: (settings.node, self.local_dir.url)))
+        self.nodes = NodeMap(group.decide(list, lambda: (settings.node, self.local_dir.url)))
         self.in_flight = BackgroundSave(self.local_dir.runtime)
         self._coordinator, self._report, self._runtime = coordinator, report, self.local_dir.runtime
         self._copies = PeerCopies(group, self.nodes)
