@@ -119,7 +119,3 @@ class Reporter:
             size = f"{event.bytes / 1e6:.1f} MB"
             size += f" ({event.written_bytes / 1e6:.1f} MB written)" if event.cloned_bytes else ""
             log.info("step %d %s (%s): %s in %.2f s", event.step, what, event.location, size, event.seconds)
-
-
-def no_meter(label: str, total: int) -> contextlib.AbstractContextManager[Progress]:
-    return contextlib.nullcontext(lambda done: None)

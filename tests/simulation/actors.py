@@ -1,10 +1,10 @@
 """Who works on the run: jobs of several ranks, and the commands. They call the same code as the real ones do."""
 
+import contextlib
 import functools
 
 from dist_ckpt import errors
 from dist_ckpt.errors import CheckpointError, CheckpointNotFoundError, FencedError, Preempted, StorageError
-from dist_ckpt.events import no_meter
 from dist_ckpt.format.manifest import Provenance
 from dist_ckpt.protocol.job import Job
 from dist_ckpt.protocol.milestone import MilestoneCall
@@ -333,3 +333,7 @@ class Command(Actor):
     def _backup(self, run, process):
         target, keep = Run(self.store(process, self._target)), self.world.config.keep_at(self._target)
         CopyCommand(run, target, keep, self.on_event, no_meter, workers=1).copy_once(self._which)
+
+
+def no_meter(label, total):
+    return contextlib.nullcontext(lambda done: None)
