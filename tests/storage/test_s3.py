@@ -1,6 +1,8 @@
 """S3 through a proxy that misbehaves: what is retried, what fails at once, and what the server checks."""
 
 import asyncio
+import gc
+import queue
 import random
 import re
 import signal
@@ -9,7 +11,9 @@ import sys
 import threading
 import types
 
+import fsspec.asyn
 import pytest
+from aiobotocore.session import ClientCreatorContext
 from botocore.exceptions import NoCredentialsError
 
 from dist_ckpt import Checkpointer, StorageError
@@ -410,6 +414,25 @@ def test_buckets_with_unusual_names(proxy, location, request_line):
     with pytest.raises(MissingFileError):
         store.read("file", 1)
     assert (store.url, proxy.requests) == (location.rstrip("/"), [f"GET {request_line}"])
+
+
+def test_a_store_that_is_dropped_in_a_notebook_closes_on_its_own_loop(s3_location, monkeypatch):
+    closed_on, close = queue.SimpleQueue(), ClientCreatorContext.__aexit__
+
+    async def watched_close(self, *exception):
+        await close(self, *exception)
+        closed_on.put(asyncio.get_running_loop())
+
+    async def cell():
+        open_store(s3_location).put("file", b"1")
+        while closed_on.empty():  # a worker thread may hold the store a little longer
+            gc.collect()
+            await asyncio.sleep(0.05)
+
+    gc.collect()
+    monkeypatch.setattr(ClientCreatorContext, "__aexit__", watched_close)
+    asyncio.run(asyncio.wait_for(cell(), 30))
+    assert closed_on.get() is fsspec.asyn.get_loop()
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ caches listings, expands patterns, hides 403s and leaves multipart uploads behin
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -52,6 +53,16 @@ class Client:
         return {**options, "Bucket": self._bucket, **arguments}
 
 
+class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+    @staticmethod
+    def close_session(loop: asyncio.AbstractEventLoop, session: Any) -> None:
+        """s3fs would close it on whichever loop the collecting thread runs, such as a notebook's, and fail there."""
+        if asyncio._get_running_loop() and loop.is_running():
+            asyncio.run_coroutine_threadsafe(session.__aexit__(None, None, None), loop)
+        else:
+            s3fs.S3FileSystem.close_session(loop, session)
+
+
 class Session:
     """What all views of one store share. It reads the credentials again when the server refuses them."""
 
@@ -70,7 +81,7 @@ class Session:
         }
         config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
         self._options = {**options, "config_kwargs": config, "use_listings_cache": False, "skip_instance_cache": True}
-        self._filesystem = s3fs.S3FileSystem(**self._options)
+        self._filesystem = _FileSystem(**self._options)
         self.silence: float = config["read_timeout"] or silence
         self.bucket: str = self._filesystem.split_path(f"{root}/file")[0]  # an access point's has a slash in it
 
@@ -82,7 +93,7 @@ class Session:
         except Exception as error:
             is_denied = retry_denial and Answer.of(error).is_denial
             if (is_denied or blames_credentials(error)) and filesystem is self._filesystem:
-                self._filesystem = s3fs.S3FileSystem(**self._options)
+                self._filesystem = _FileSystem(**self._options)
             if not is_denied:
                 raise
         return await self.send(request, retry_denial=False)
