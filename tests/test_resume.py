@@ -54,6 +54,7 @@ def test_a_process_without_a_group_resumes_bit_for_bit(location, step):
     assert_same(resumed_final, final)
 
 
+@pytest.mark.parametrize("location", ["disk", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("saved_size", [1, 2, 3, 4])
 def test_resharding_keeps_state_and_batches(location, saved_size):
     batches = uninterrupted(0, "plain", 7)[2]

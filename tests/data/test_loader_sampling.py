@@ -26,6 +26,7 @@ def epoch_of(loader):
     return torch.cat(list(loader)).tolist()
 
 
+@pytest.mark.slow
 @given(
     length=st.integers(12, 150),
     names=st.sampled_from([["weights"], ["lengths"], ["weights", "lengths"]]),

@@ -12,14 +12,8 @@ from tests.gpu.runner import Check, CheckFailed, find_gpus, run_check
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the checks are written for Linux")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if check.needs else [])
-        for name, check in CHECKS.items()
-        if check.on_cpu
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.on_cpu])
 def test_a_check_passes_on_the_cpu(name):
     run_check(CHECKS[name], gpus=0)
 

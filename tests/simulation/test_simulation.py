@@ -11,7 +11,7 @@ from tests.simulation.search import run_seeds
 from tests.simulation.world import World
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 1000))
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
 def test_random_schedules(first):
     """`python -m tests.simulation --trace SEED` shows what happened."""
     tally = run_seeds(range(first, first + 1000))
