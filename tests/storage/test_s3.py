@@ -74,10 +74,12 @@ def test_requests_outlast_a_passing_fault(store, proxy, fault):
 @pytest.mark.parametrize("fault", [503, "reset"])
 def test_only_the_deadline_ends_the_tries(store, proxy, fault, caplog, monkeypatch):
     monkeypatch.setattr(retries, "_QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(retries, "_WARNING_INTERVAL", 3600.0)  # however slow the machine is, there is one warning
     state = random.getstate()
     rule = proxy.add(fault, "PUT", 100)
     store.put("file", b"data")
-    assert (rule.hits, store.read("file", 4), caplog.text.count("Trying again for up to")) == (100, b"data", 1)
+    warnings = [text for text in caplog.messages if store.url in text and "Trying again for up to" in text]
+    assert (rule.hits, store.read("file", 4), len(warnings)) == (100, b"data", 1)
     assert random.getstate() == state
     proxy.add(503, "PUT", ALWAYS)
     with pytest.raises(StorageError, match=r"503 SlowDown: injected\. It was tried \d+ times"):
