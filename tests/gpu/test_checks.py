@@ -15,6 +15,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the checks are 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, check in CHECKS.items() if check.on_cpu])
 def test_a_check_passes_on_the_cpu(name):
+    if missing := CHECKS[name].missing():
+        pytest.skip(f"needs {missing}")
     run_check(CHECKS[name], gpus=0)
 
 

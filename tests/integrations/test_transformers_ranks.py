@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers", "5.27")
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel

@@ -16,7 +16,7 @@ from tests.launch.watching import PATIENCE, ROOT
 from tests.support.commands import dist_ckpt
 
 peft = pytest.importorskip("peft")
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.27")
 
 MODEL = "distilbert/distilgpt2"
 SENTENCE = "The purple teapot of Zembla sings to seven patient herons."
