@@ -10,6 +10,7 @@ OF_CUDA = {"cuda-graph", "rnn-dropout", "rnn-dropout-resume", "nccl-unused", "gl
 OF_CUDA |= {"fsdp1", "fsdp1-offload", "optimizers", "trainer", "accelerate", "lightning"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in OF_CUDA])
 def test_a_check_passes(name, run):
     on_device(CHECKS[name].function, run, ranks=CHECKS[name].ranks)

@@ -57,6 +57,7 @@ def slow(*names):
     return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "fsdp", *slow("ddp-reentrant", "fsdp1", "fsdp-lora")])
 def test_three_killed_ranks_resume_bit_for_bit(name, run):
     expected = on_ranks(3, job, f"{run}-whole", SETUPS[name], None, None)
@@ -92,6 +93,7 @@ RESIZED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dataset", "iterable", *slow("loader", "stream-fsdp")])
 def test_another_size_keeps_the_global_batches(name, run):
     setup = RESIZED[name]

@@ -224,6 +224,7 @@ def test_ctrl_c_ends_the_wait_and_loses_nothing(run, monkeypatch):
     assert next(following).step == 1
 
 
+@pytest.mark.slow
 def test_an_evaluator_beside_a_live_trainer_that_keeps_one_checkpoint(location, tmp_path):
     last, first_is_read = 12, tmp_path / "read"
 

@@ -221,6 +221,7 @@ def contiguous(net, **options):
     return fsdp1(net.to(memory_format=torch.contiguous_format), **options)
 
 
+@pytest.mark.slow
 def test_fsdp1_restores_into_other_layouts_and_back(run):
     def saving(rank):
         saved = {}

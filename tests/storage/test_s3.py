@@ -372,6 +372,7 @@ def versioned(s3_endpoint, request):
     return f"s3://{bucket}/run"
 
 
+@pytest.mark.slow
 def test_cost_does_not_grow_in_a_versioned_bucket(versioned, proxy):
     def requests_after(steps):
         keep = {"keep_last": 2, "keep_every": 1000}
