@@ -40,13 +40,12 @@ def trainer(run, device):
 def accelerate(run, device):
     is_gpu = _prepare(device)
     from accelerate import Accelerator, FullyShardedDataParallelPlugin, GradScalerKwargs
-    from accelerate.state import AcceleratorState, GradientState
 
     from dist_ckpt.integrations.accelerate import state_of
+    from tests.support.accelerate import forget_accelerate
 
     def job(location, until, seed, precision, is_sharded):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        forget_accelerate()
         accelerator = Accelerator(
             cpu=not is_gpu,
             mixed_precision=precision,

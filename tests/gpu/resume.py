@@ -178,22 +178,23 @@ def optimizers(run, device):
         for chosen in [{}, *({name: True} for name in options if name in inspect.signature(kind).parameters)]:
             if kind is torch.optim.Adagrad and "fused" in chosen:  # only newer versions of torch have it for CUDA
                 continue
-            results = []
-            for seed in (0, 1):
-                torch.manual_seed(seed)
-                model = nn.Linear(8, 8, bias=False).to(device)
-                optimizer = kind(model.parameters(), lr=0.01, **chosen)
-                with Checkpointer(
-                    f"{run}/{kind.__name__}{list(chosen)}", {"model": model, "optimizer": optimizer}
-                ) as ckpt:
-                    for step in range(3 if ckpt.restore() else 1, 5):
-                        model(torch.randn(4, 8, device=device)).square().sum().backward()
-                        optimizer.step()
-                        optimizer.zero_grad()
-                        if step == 2:
-                            ckpt.save_async(step)
-                results.append((model.weight, optimizer.state[model.weight]))
-            assert_equal(*results)
+            location, build = f"{run}/{kind.__name__}{list(chosen)}", functools.partial(kind, lr=0.01, **chosen)
+            assert_equal(*(_train_to_step_four(location, device, seed, build) for seed in (0, 1)))
+
+
+def _train_to_step_four(run, device, seed, build_optimizer):
+    """The first job saves step 2, and the next resumes from it."""
+    torch.manual_seed(seed)
+    model = nn.Linear(8, 8, bias=False).to(device)
+    optimizer = build_optimizer(model.parameters())
+    with Checkpointer(run, {"model": model, "optimizer": optimizer}) as ckpt:
+        for step in range(3 if ckpt.restore() else 1, 5):
+            model(torch.randn(4, 8, device=device)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 2:
+                ckpt.save_async(step)
+    return model.weight, optimizer.state[model.weight]
 
 
 def rnn_dropout(run, device):

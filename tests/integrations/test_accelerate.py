@@ -18,7 +18,6 @@ from accelerate import (
     DistributedType,
     FullyShardedDataParallelPlugin,
 )
-from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader, TensorDataset
@@ -26,16 +25,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from dist_ckpt import ElasticDataLoader, StateMismatchError, UnsupportedStateError, UsageError
 from dist_ckpt.integrations.accelerate import state_of
 from tests.state.jobs import mlp, restore, save
+from tests.support.accelerate import forget_accelerate
 from tests.support.commands import dist_ckpt
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, seed_all, whole
 
 DATA = TensorDataset(*torch.randn(2, 48, 4, generator=torch.Generator().manual_seed(0)))
-
-
-def forget_accelerate():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 @pytest.fixture(autouse=True)

@@ -53,12 +53,8 @@ SETUPS = {
 }
 
 
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", "fsdp", *slow("ddp-reentrant", "fsdp1", "fsdp-lora")])
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "ddp-reentrant", "fsdp1", "fsdp-lora"])
 def test_three_killed_ranks_resume_bit_for_bit(name, run):
     expected = on_ranks(3, job, f"{run}-whole", SETUPS[name], None, None)
     assert on_ranks(3, job, run, SETUPS[name], (6, "kill"), may_die=True) == [Died(-9)] * 3
@@ -94,7 +90,7 @@ RESIZED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dataset", "iterable", *slow("loader", "stream-fsdp")])
+@pytest.mark.parametrize("name", ["dataset", "iterable", "loader", "stream-fsdp"])
 def test_another_size_keeps_the_global_batches(name, run):
     setup = RESIZED[name]
     whole = on_ranks(2, job, f"{run}-whole", setup, None, None)

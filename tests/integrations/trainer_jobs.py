@@ -11,12 +11,12 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 from torch.distributed.tensor import DTensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from dist_ckpt.integrations.transformers import attach
+from tests.support.accelerate import forget_accelerate
 from tests.support.ranks import run_ranks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
@@ -121,8 +121,7 @@ class Ending(TrainerCallback):
 
 
 def arguments(folder, kind=TrainingArguments, **changes):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    forget_accelerate()
     transformers.set_seed(0)
     settings = {
         "use_cpu": True,
